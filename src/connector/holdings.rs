@@ -1,0 +1,45 @@
+//! What this process's own sources hold on each server, for watchers whose signal does not say who subscribed.
+
+use std::net::SocketAddr;
+use std::sync::LazyLock;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use dashmap::DashMap;
+use foldhash::HashSet;
+
+/// By server and connection: the connection's name, and its subscriptions in the server's own syntax.
+static HELD: LazyLock<DashMap<(SocketAddr, u64), (String, HashSet<String>)>> = LazyLock::new(DashMap::new);
+static NEXT: AtomicU64 = AtomicU64::new(0);
+
+/// One connection's entry, which lasts as long as this does.
+pub(super) struct Holdings((SocketAddr, u64));
+
+impl Holdings {
+    /// A connection that is not a relay's gets no entry, since its subscriptions are ordinary demand.
+    pub fn new(server: SocketAddr, name: String, is_relay: bool) -> Self {
+        let key = (server, NEXT.fetch_add(1, Ordering::Relaxed));
+        if is_relay {
+            HELD.insert(key, (name, HashSet::default()));
+        }
+        Self(key)
+    }
+
+    pub fn set(&self, subscription: &str, held: bool) {
+        if let Some(mut entry) = HELD.get_mut(&self.0) {
+            let _ = if held { entry.1.insert(subscription.into()) } else { entry.1.remove(subscription) };
+        }
+    }
+
+    /// Visits each connection's name with each of its subscriptions.
+    pub fn visit(server: SocketAddr, mut visit: impl FnMut(&str, &str)) {
+        for entry in HELD.iter().filter(|entry| entry.key().0 == server) {
+            entry.1.iter().for_each(|subscription| visit(&entry.0, subscription));
+        }
+    }
+}
+
+impl Drop for Holdings {
+    fn drop(&mut self) {
+        HELD.remove(&self.0);
+    }
+}

@@ -1,0 +1,205 @@
+//! Publishes within the broker's announced limits. QoS 1 is confirmed by its PUBACK, QoS 0 by a later reply.
+
+use std::task::Context;
+
+use bytes::Bytes;
+use rumqttc::mqttbytes::QoS;
+use rumqttc::mqttbytes::v5::{Packet, PubAckReason, Publish, PublishProperties};
+
+use super::session::{Session, decode};
+use super::{NAMING, OWNER_PROPERTY, is_forbidden, write_filter};
+use crate::connector::endpoint::Purpose;
+use crate::connector::receipts::{Answer, Receipts};
+use crate::connector::{Dial, Link, Linked, Refusal, Sink, SinkEvent, Writing};
+use crate::topic::{Address, Message, Meta, Role, VIA_HEADER, unix_millis};
+
+const MAX_PACKET_BYTES: usize = (1 << 28) - 1;
+/// Publishes use the packet identifiers up to this one, and the search for leftovers those above.
+const PUBLISH_IDS: u64 = 1 << 15;
+
+struct MqttSink {
+    session: Session,
+    receipts: Receipts,
+    mark: String,
+    owner: String,
+    /// For messages with no properties of their own, not retained and retained. Reused to save allocations.
+    plain: [Publish; 2],
+    max_in_flight: usize,
+    max_packet_bytes: usize,
+    qos_1_allowed: bool,
+    retain_allowed: bool,
+    listing_leftovers: bool,
+}
+
+pub(super) async fn open(dial: Dial, writing: Writing) -> Linked<Box<dyn Sink>> {
+    // The session holds nothing. That it has survived shows that the broker's retained values have too.
+    let mut session = Session::open(&dial, dial.name(Purpose::Sink), !dial.identity.mark.is_empty()).await?;
+    let mut receipts = Receipts::default();
+    for (id, filter) in
+        (PUBLISH_IDS as u16 + 1..u16::MAX).step_by(2).zip(writing.leftovers.iter().filter_map(write_filter))
+    {
+        session.subscribe(id, filter.clone(), QoS::AtLeastOnce, None, false);
+        session.unsubscribe(id + 1, filter);
+    }
+    session.ping();
+    receipts.sent_fence();
+    let (mark, owner) = (dial.identity.mark.clone(), dial.owner());
+    Ok(Box::new(MqttSink {
+        max_in_flight: session.granted(|granted| granted.receive_max).map_or(u64::MAX, u64::from).clamp(1, PUBLISH_IDS)
+            as usize,
+        max_packet_bytes: session
+            .granted(|granted| granted.max_packet_size)
+            .map_or(MAX_PACKET_BYTES, |size| size as usize),
+        qos_1_allowed: session.granted(|granted| granted.max_qos) != Some(0),
+        retain_allowed: session.granted(|granted| granted.retain_available) != Some(0),
+        plain: [None, Some(owner.as_str())].map(|owner| packet(&Meta::default(), &mark, owner)),
+        listing_leftovers: true,
+        session,
+        receipts,
+        mark,
+        owner,
+    }))
+}
+
+/// Text as MQTT allows it: forbidden characters are percent-encoded.
+fn allowed(text: &str) -> String {
+    let mut out = String::with_capacity(text.len());
+    for c in text.chars() {
+        if is_forbidden(c) {
+            out.extend(c.encode_utf8(&mut [0; 4]).bytes().map(percent_encoding::percent_encode_byte));
+        } else {
+            out.push(c);
+        }
+    }
+    out
+}
+
+/// A packet that lacks only its topic and payload. It is retained if it has an owner.
+fn packet(meta: &Meta, mark: &str, owner: Option<&str>) -> Publish {
+    let own = [(VIA_HEADER, meta.via_after(mark)), (OWNER_PROPERTY, owner.unwrap_or_default().into())];
+    let headers = meta.headers.iter().map(|(name, value)| (allowed(name), allowed(value)));
+    let own =
+        own.into_iter().filter(|(_, value)| !value.is_empty()).map(|(name, value)| (name.into(), allowed(&value)));
+    let properties = PublishProperties {
+        payload_format_indicator: meta.declared_utf8.then_some(1),
+        message_expiry_interval: meta
+            .expires_at
+            .map(|at| at.saturating_sub(unix_millis()).div_ceil(1000).clamp(1, u32::MAX.into()) as u32),
+        topic_alias: None,
+        response_topic: meta.reply_to.as_deref().and_then(|topic| NAMING.to_name(topic)),
+        correlation_data: meta.correlation.clone(),
+        user_properties: headers.chain(own).collect(),
+        subscription_identifiers: Vec::new(),
+        content_type: meta.content_type.as_deref().map(allowed),
+    };
+    Publish { retain: owner.is_some(), ..Publish::new("", QoS::AtMostOnce, Bytes::new(), Some(properties)) }
+}
+
+impl Link for MqttSink {
+    fn flush(&mut self, cx: &mut Context<'_>, listening: bool) -> Linked<bool> {
+        if self.session.wire.beat(cx, listening)? {
+            self.receipts.sent_fence();
+        }
+        self.session.wire.flush(cx)
+    }
+
+    fn close(&mut self, _: bool) {
+        self.session.disconnect(true);
+    }
+}
+
+impl Sink for MqttSink {
+    fn has_room(&self) -> bool {
+        self.session.wire.has_room() && self.receipts.awaited() < self.max_in_flight
+    }
+
+    fn write(&mut self, address: &Address, message: &Message) -> Result<(), Refusal> {
+        let retain = message.role != Role::Event && self.retain_allowed;
+        let mut own = message.meta.as_deref().map(|meta| packet(meta, &self.mark, retain.then_some(&self.owner)));
+        let publish = own.as_mut().unwrap_or(&mut self.plain[usize::from(retain)]);
+        let confirmed = self.qos_1_allowed && !message.unacknowledged;
+        (publish.qos, publish.pkid) = if confirmed {
+            (QoS::AtLeastOnce, (self.receipts.next_ticket() % PUBLISH_IDS) as u16 + 1)
+        } else {
+            (QoS::AtMostOnce, 0)
+        };
+        (publish.topic, publish.payload) = (address.name.clone(), message.payload.clone());
+        let output = &mut self.session.wire.output;
+        let start = output.len();
+        let written = match publish.size() > self.max_packet_bytes {
+            true => Err(Refusal::TooLarge { limit: self.max_packet_bytes }),
+            false => {
+                publish.write(output).map_err(|error| Refusal::Permanent(format!("MQTT cannot carry it: {error}")))
+            }
+        };
+        publish.payload = Bytes::new();
+        written.inspect_err(|_| output.truncate(start))?;
+        if confirmed {
+            self.receipts.wrote_awaited()
+        } else {
+            self.receipts.wrote_plain()
+        }
+        Ok(())
+    }
+
+    fn fence(&mut self) {
+        if self.receipts.needs_fence() {
+            self.session.ping();
+            self.receipts.sent_fence();
+        }
+    }
+
+    fn read(&mut self, cx: &mut Context<'_>, events: &mut Vec<SinkEvent>) -> Linked<bool> {
+        let more = self.session.wire.fill(cx)?;
+        let outcome = self.read_packets(events);
+        self.receipts.report(events);
+        outcome.map(|()| more)
+    }
+
+    fn kept_values(&self) -> bool {
+        self.session.resumed
+    }
+}
+
+impl MqttSink {
+    fn read_packets(&mut self, events: &mut Vec<SinkEvent>) -> Linked<()> {
+        while let Some(packet) = decode(&mut self.session.wire.input)? {
+            self.session.wire.pulse.answered();
+            match packet {
+                Packet::PubAck(answer) => {
+                    let oldest = self.receipts.oldest_ticket();
+                    let ticket =
+                        oldest + (u64::from(answer.pkid) + PUBLISH_IDS - 1 - oldest % PUBLISH_IDS) % PUBLISH_IDS;
+                    self.receipts.answer(ticket, read_answer(answer.reason));
+                }
+                Packet::PingResp => {
+                    self.receipts.fence_answered();
+                    events.extend(std::mem::take(&mut self.listing_leftovers).then_some(SinkEvent::LeftoversListed));
+                }
+                Packet::Publish(publish) => {
+                    if publish.qos != QoS::AtMostOnce {
+                        self.session.acknowledge(publish.pkid);
+                    }
+                    let mut properties = publish.properties.iter().flat_map(|properties| &properties.user_properties);
+                    if publish.retain && properties.any(|(name, value)| name == OWNER_PROPERTY && *value == self.owner)
+                    {
+                        events.extend(NAMING.to_path(&publish.topic).map(SinkEvent::Leftover));
+                    }
+                }
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+}
+
+fn read_answer(reason: PubAckReason) -> Answer {
+    let text = || format!("the broker answered {reason:?}");
+    match reason {
+        PubAckReason::Success => Answer::Taken,
+        PubAckReason::NoMatchingSubscribers => Answer::Unheard,
+        PubAckReason::TopicNameInvalid => Answer::Refused(Refusal::InvalidName),
+        PubAckReason::NotAuthorized | PubAckReason::PayloadFormatInvalid => Answer::Refused(Refusal::Permanent(text())),
+        _ => Answer::Refused(Refusal::Temporary(text())),
+    }
+}

@@ -1,0 +1,88 @@
+//! One key of a JetStream key-value bucket, changed only by compare-and-set.
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use serde_json::{Value, json};
+
+use super::session::{Session, api_error};
+use crate::connector::endpoint::Purpose;
+use crate::connector::{Dial, LinkError, Linked};
+
+const STREAM_NOT_FOUND: u64 = 10059;
+const NO_MESSAGE: u64 = 10037;
+const WRONG_REVISION: u64 = 10071;
+const NOT_CLUSTERED: u64 = 10074;
+
+pub struct KeyValue {
+    session: Session,
+    bucket: String,
+    subject: String,
+}
+
+fn checked(reply: Value) -> Linked<Value> {
+    match api_error(&reply) {
+        Some((_, description)) => Err(LinkError::Down(format!("JetStream said: {description}"))),
+        None => Ok(reply),
+    }
+}
+
+fn code(reply: &Value) -> Option<u64> {
+    api_error(reply).map(|(code, _)| code)
+}
+
+impl KeyValue {
+    pub async fn open(dial: &Dial, bucket: &str, key: &str) -> Linked<Self> {
+        let mut session = Session::open(dial, &dial.name(Purpose::Watch)).await?;
+        session.listen_for_replies();
+        Ok(Self { session, bucket: bucket.into(), subject: format!("$KV.{bucket}.{key}") })
+    }
+
+    /// The value and its revision, which is 0 if there is none. Makes the bucket if it is missing.
+    pub async fn get(&mut self) -> Linked<(Vec<u8>, u64)> {
+        let reply = self.call("MSG.GET", &json!({"last_by_subj": self.subject})).await?;
+        match code(&reply) {
+            Some(NO_MESSAGE) => Ok((Vec::new(), 0)),
+            Some(STREAM_NOT_FOUND) => self.create().await.map(|()| (Vec::new(), 0)),
+            _ => {
+                let message = &checked(reply)?["message"];
+                let value = BASE64_STANDARD.decode(message["data"].as_str().unwrap_or_default()).unwrap_or_default();
+                Ok((value, message["seq"].as_u64().unwrap_or(0)))
+            }
+        }
+    }
+
+    /// False if somebody else has written since `revision`.
+    pub async fn replace(&mut self, revision: u64, value: &[u8]) -> Linked<bool> {
+        // The bucket holds this one key. A cluster checks the stream's sequence as it applies a write, and so exactly.
+        let condition =
+            if revision == 0 { "Nats-Expected-Last-Subject-Sequence" } else { "Nats-Expected-Last-Sequence" };
+        let reply = self
+            .session
+            .request(&self.subject, format!("NATS/1.0\r\n{condition}: {revision}\r\n\r\n").as_bytes(), value)
+            .await?;
+        if code(&reply) == Some(WRONG_REVISION) { Ok(false) } else { checked(reply).map(|_| true) }
+    }
+
+    async fn create(&mut self) -> Linked<()> {
+        let mut config = json!({
+            "name": format!("KV_{}", self.bucket),
+            "subjects": [format!("$KV.{}.>", self.bucket)],
+            "max_msgs_per_subject": 1,
+            "discard": "new",
+            "allow_rollup_hdrs": true,
+            "deny_delete": true,
+            "num_replicas": 3,
+        });
+        let mut reply = self.call("CREATE", &config).await?;
+        if code(&reply) == Some(NOT_CLUSTERED) {
+            config["num_replicas"] = 1.into();
+            reply = self.call("CREATE", &config).await?;
+        }
+        checked(reply).map(drop)
+    }
+
+    async fn call(&mut self, operation: &str, request: &Value) -> Linked<Value> {
+        self.session
+            .request(&format!("$JS.API.STREAM.{operation}.KV_{}", self.bucket), b"", request.to_string().as_bytes())
+            .await
+    }
+}

@@ -1,0 +1,131 @@
+//! Subscribes in a queue group of one. The server then sends a single copy however the subjects overlap, and a leaf
+//! link can tell the relay's own interest from its clients'.
+
+use std::collections::VecDeque;
+use std::task::Context;
+
+use foldhash::HashMap;
+
+use super::frames::Frame;
+use super::session::{PING, Session, denied_subject, fatal};
+use super::stream::Consumer;
+use super::write_filter;
+use crate::connector::endpoint::Purpose;
+use crate::connector::{Dial, Link, Linked, Reading, Source, SourceEvent};
+use crate::demand::{Step, Tag};
+use crate::topic::Message;
+
+struct NatsSource {
+    session: Session,
+    group: String,
+    /// By subject: the number of the request that subscribed, which is also the subscription's id.
+    subscriptions: HashMap<String, u64>,
+    requested: u64,
+    /// For each ping in flight, how many requests its reply answers.
+    pings: VecDeque<u64>,
+    answered: u64,
+    refusals: HashMap<u64, String>,
+    /// With a stream, subscriptions are only the service's own filter.
+    consumer: Option<Consumer>,
+}
+
+pub(super) async fn open(dial: Dial, reading: Reading) -> Linked<Box<dyn Source>> {
+    let group = dial.name(Purpose::Source);
+    let mut session = Session::open(&dial, &group).await?;
+    let consumer = match reading {
+        Reading::Stream(stream) => Some(Consumer::open(&dial, &mut session, &stream, &group).await?),
+        _ => None,
+    };
+    let (subscriptions, refusals) = Default::default();
+    Ok(Box::new(NatsSource {
+        session,
+        group,
+        subscriptions,
+        requested: 0,
+        pings: VecDeque::new(),
+        answered: 0,
+        refusals,
+        consumer,
+    }))
+}
+
+impl Link for NatsSource {
+    fn flush(&mut self, cx: &mut Context<'_>, listening: bool) -> Linked<bool> {
+        if self.session.wire.beat(cx, listening)? {
+            self.pings.push_back(self.requested);
+            if let Some(consumer) = self.consumer.as_mut().filter(|_| listening) {
+                consumer.renew(&mut self.session);
+            }
+        } else if self.requested > self.pings.back().copied().unwrap_or(self.answered) {
+            self.session.wire.put(&[PING]);
+            self.pings.push_back(self.requested);
+        }
+        self.session.wire.flush(cx)
+    }
+
+    fn close(&mut self, forget: bool) {
+        if let Some(consumer) = self.consumer.as_ref().filter(|_| forget) {
+            consumer.delete(&mut self.session);
+        }
+    }
+}
+
+impl Source for NatsSource {
+    fn request(&mut self, number: u64, step: &Step) -> Tag {
+        self.requested = number + 1;
+        let (Step::Subscribe(pattern) | Step::Unsubscribe(pattern)) = step else { return 0 };
+        let Some(subject) = write_filter(pattern.cover()).filter(|_| self.consumer.is_none()) else { return 0 };
+        if matches!(step, Step::Subscribe(_)) {
+            self.session.wire.put(&[format!("SUB {subject} {} {number}\r\n", self.group).as_bytes()]);
+            self.subscriptions.insert(subject, number);
+        } else if let Some(id) = self.subscriptions.remove(&subject) {
+            self.session.wire.put(&[format!("UNSUB {id}\r\n").as_bytes()]);
+        }
+        0
+    }
+
+    fn read(&mut self, cx: &mut Context<'_>, events: &mut Vec<SourceEvent>) -> Linked<bool> {
+        let more = self.session.wire.fill(cx)?;
+        while let Some(frame) = self.session.buffered()? {
+            match frame {
+                Frame::Message(delivery) => {
+                    if let Some(consumer) = &mut self.consumer
+                        && !consumer.accept(&mut self.session, &delivery)?
+                    {
+                        continue;
+                    }
+                    let meta = if delivery.headers.is_empty() { None } else { delivery.meta().shared() };
+                    let message = Message { payload: delivery.payload, meta, ..Message::default() };
+                    events.push(SourceEvent::Message { name: delivery.subject, tag: 0, message });
+                }
+                Frame::Pong => {
+                    let through = self.pings.pop_front().unwrap_or(self.answered);
+                    let requests = std::mem::replace(&mut self.answered, through)..through;
+                    events.extend(
+                        requests
+                            .map(|request| SourceEvent::Answered { request, refusal: self.refusals.remove(&request) }),
+                    );
+                }
+                Frame::Error(text) => {
+                    match denied_subject(&text).and_then(|subject| self.subscriptions.remove(&subject)) {
+                        Some(request) if request >= self.answered => drop(self.refusals.insert(request, text)),
+                        // A right that is withdrawn later ends the subscription. Connecting anew reports it as refused.
+                        _ => return Err(fatal(&text)),
+                    }
+                }
+                _ => {}
+            }
+        }
+        Ok(more)
+    }
+
+    fn awaits_acknowledgement(&self) -> bool {
+        self.consumer.as_ref().is_some_and(Consumer::awaits_acknowledgement)
+    }
+
+    fn acknowledge(&mut self, count: u64) {
+        if let Some(consumer) = &mut self.consumer {
+            consumer.acknowledge(&mut self.session, count);
+        }
+    }
+}

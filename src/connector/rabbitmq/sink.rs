@@ -1,0 +1,132 @@
+//! Publishes with confirms, to the topic exchange or straight to a queue.
+
+use std::task::Context;
+
+use amq_protocol::protocol::{AMQPClass, basic, connection};
+
+use super::properties;
+use super::session::{CONTROL, DATA, Frame, Session, method, short, virtual_host};
+use crate::connector::endpoint::Purpose;
+use crate::connector::receipts::{Answer, Receipts};
+use crate::connector::{Dial, Link, LinkError, Linked, Refusal, Sink, SinkEvent, Writing};
+use crate::topic::{Address, Message, Meta};
+
+struct RabbitSink {
+    session: Session,
+    receipts: Receipts,
+    exchange: String,
+    queue: Option<String>,
+    mark: String,
+    /// The properties of a message that has none of its own.
+    plain: Vec<u8>,
+    blocked: Option<String>,
+}
+
+pub(super) async fn open(dial: Dial, writing: Writing) -> Linked<Box<dyn Sink>> {
+    let mut session = Session::open(&dial, &dial.name(Purpose::Sink), &virtual_host(&dial)).await?;
+    match writing.queue.as_deref().map(short) {
+        None => session.require_exchange(&dial).await?,
+        // An existing queue is used as it is: declaring it with other arguments would fail.
+        Some(queue)
+            if session
+                .exists(&dial, method!(queue::Queue::Declare { queue: queue.clone(), passive: true }))
+                .await? => {}
+        Some(queue) => drop(session.call(CONTROL, method!(queue::Queue::Declare { queue, durable: true })).await??),
+    }
+    session.call(DATA, method!(confirm::Confirm::Select {})).await??;
+    let (mark, exchange) = (dial.identity.mark.clone(), dial.endpoint.exchange.clone());
+    let plain = properties::write(&Meta::default(), &mark, None).map_err(LinkError::Refused)?;
+    Ok(Box::new(RabbitSink {
+        session,
+        receipts: Receipts::default(),
+        exchange,
+        queue: writing.queue,
+        mark,
+        plain,
+        blocked: None,
+    }))
+}
+
+impl RabbitSink {
+    /// Delivery tags count from 1, and tickets from 0.
+    fn answer(&mut self, tag: u64, multiple: bool, answer: impl Fn() -> Answer) {
+        let first = if multiple { self.receipts.oldest_ticket() } else { tag.saturating_sub(1) };
+        (first..tag.min(self.receipts.next_ticket())).for_each(|ticket| self.receipts.answer(ticket, answer()));
+    }
+
+    fn read_frames(&mut self) -> Linked<()> {
+        while let Some(frame) = self.session.buffered()? {
+            match frame {
+                Frame::Method(_, AMQPClass::Basic(basic::AMQPMethod::Ack(ack))) => {
+                    self.answer(ack.delivery_tag, ack.multiple, || Answer::Taken)
+                }
+                Frame::Method(_, AMQPClass::Basic(basic::AMQPMethod::Nack(nack))) => {
+                    self.answer(nack.delivery_tag, nack.multiple, || {
+                        Answer::Refused(Refusal::Temporary(
+                            "the broker refused it (basic.nack), as a full queue does".into(),
+                        ))
+                    })
+                }
+                Frame::Method(_, AMQPClass::Connection(connection::AMQPMethod::Blocked(blocked))) => {
+                    self.blocked = Some(format!("RabbitMQ has stopped reading: {}", blocked.reason));
+                }
+                Frame::Method(_, AMQPClass::Connection(connection::AMQPMethod::Unblocked(_))) => self.blocked = None,
+                // Its confirm follows and must not count. Connecting anew declares the queue and sends the rest again.
+                Frame::Returned => return Err(LinkError::Down("the queue was deleted".into())),
+                Frame::Closed(_, failure) if failure.code == 406 || failure.text.contains("access to topic") => {
+                    return Err(LinkError::Poisoned(format!("the broker said: {}", failure.text)));
+                }
+                Frame::Closed(_, failure) => return Err(failure.into()),
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Link for RabbitSink {
+    fn flush(&mut self, cx: &mut Context<'_>, listening: bool) -> Linked<bool> {
+        // A blocked broker answers no ping, but its own heartbeats still arrive; a dead peer then shows as a TCP error.
+        self.session.wire.beat(cx, listening && self.blocked.is_none())?;
+        self.session.wire.flush(cx)
+    }
+
+    fn close(&mut self, _: bool) {
+        self.session.close();
+    }
+}
+
+impl Sink for RabbitSink {
+    fn has_room(&self) -> bool {
+        self.session.wire.has_room() && self.blocked.is_none()
+    }
+
+    fn write(&mut self, address: &Address, message: &Message) -> Result<(), Refusal> {
+        let topic = self.queue.as_ref().map(|_| &address.name[..]);
+        let own = (message.meta.is_some() || topic.is_some())
+            .then(|| properties::write(message.meta.as_deref().unwrap_or(&Meta::default()), &self.mark, topic))
+            .transpose()
+            .map_err(Refusal::Permanent)?;
+        let properties = own.as_deref().unwrap_or(&self.plain);
+        if properties.len() > self.session.max_properties_bytes() {
+            return Err(Refusal::TooLarge { limit: self.session.max_properties_bytes() });
+        }
+        match &self.queue {
+            Some(queue) => self.session.publish("", queue.as_bytes(), true, properties, &message.payload),
+            None => self.session.publish(&self.exchange, &address.name, false, properties, &message.payload),
+        }
+        self.receipts.wrote_awaited();
+        Ok(())
+    }
+
+    fn read(&mut self, cx: &mut Context<'_>, events: &mut Vec<SinkEvent>) -> Linked<bool> {
+        let more = self.session.wire.fill(cx)?;
+        let outcome = self.read_frames();
+        self.receipts.report(events);
+        outcome.map(|()| more)
+    }
+
+    fn blocked(&self) -> Option<&str> {
+        self.blocked.as_deref()
+    }
+}

@@ -1,0 +1,181 @@
+//! Messages that could not be delivered, kept on disk with the reason until somebody resends or discards them.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use bytes::Bytes;
+use futures::FutureExt;
+use serde::{Deserialize, Serialize};
+use tracing::{error, warn};
+
+use super::{Item, spool};
+use crate::store::{Change, Header, Reply, Store};
+use crate::topic::Naming;
+
+const MAX_MESSAGES: usize = 10_000;
+const MAX_BYTES: u64 = 256 << 20;
+const MAX_UNSAVED_BYTES: u64 = 8 << 20;
+const RETRY_MS: u64 = 1000;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct AsideEntry {
+    pub id: u64,
+    pub topic: String,
+    pub reason: String,
+    pub bytes: u64,
+    /// Milliseconds since 1970.
+    pub at: u64,
+}
+
+pub struct Aside {
+    store: Store,
+    queue: Arc<str>,
+    naming: Naming,
+    kept: BTreeMap<u64, Header>,
+    bytes: u64,
+    next: u64,
+    /// Not yet on disk, each with the batch whose acknowledgement waits for it.
+    unsaved: VecDeque<(u64, Header, Vec<u8>)>,
+    unsaved_bytes: u64,
+    obsolete: Vec<u64>,
+    /// The write in flight, and how much of `unsaved` and `obsolete` it holds.
+    writing: Option<(Reply<()>, usize, usize)>,
+    failed_at: u64,
+    to_resend: VecDeque<u64>,
+    reading: Option<Reply<Option<Bytes>>>,
+}
+
+impl Aside {
+    pub async fn open(store: Store, queue: Arc<str>, naming: Naming) -> Self {
+        let catalog = store.catalog(&queue).await;
+        Self {
+            bytes: catalog.records.values().map(|header| header.bytes).sum(),
+            next: catalog.records.values().map(|header| header.end).fold(catalog.floor.max(1), u64::max),
+            kept: catalog.records,
+            unsaved: VecDeque::new(),
+            unsaved_bytes: 0,
+            obsolete: Vec::new(),
+            writing: None,
+            failed_at: 0,
+            to_resend: VecDeque::new(),
+            reading: None,
+            store,
+            queue,
+            naming,
+        }
+    }
+
+    pub fn add(&mut self, item: &Item, reason: String) {
+        warn!("set aside a message on `{}`: {reason}", item.address.path);
+        let mut body = Vec::new();
+        spool::encode(item, &mut body);
+        let notes = vec![item.address.path.to_string(), reason];
+        let header =
+            Header { key: self.next, end: self.next + 1, count: 1, bytes: body.len() as u64, at: item.at, notes };
+        self.next += 1;
+        (self.bytes, self.unsaved_bytes) = (self.bytes + header.bytes, self.unsaved_bytes + header.bytes);
+        self.kept.insert(header.key, header.clone());
+        self.unsaved.push_back((item.batch, header, body));
+        while self.kept.len() > MAX_MESSAGES || (self.bytes > MAX_BYTES && self.kept.len() > 1) {
+            warn!("more than {MAX_MESSAGES} messages or {} MiB are set aside; discarding the oldest", MAX_BYTES >> 20);
+            self.discard(self.kept.keys().next().copied());
+        }
+    }
+
+    pub fn count(&self) -> usize {
+        self.kept.len()
+    }
+
+    pub fn list(&self) -> impl Iterator<Item = AsideEntry> {
+        self.kept.values().map(|Header { key, bytes, at, notes, .. }| {
+            let note = |i: usize| notes.get(i).cloned().unwrap_or_default();
+            AsideEntry { id: *key, topic: note(0), reason: note(1), bytes: *bytes, at: *at }
+        })
+    }
+
+    /// Takes one entry, or all, off the list. Returns how many that was.
+    pub fn discard(&mut self, id: Option<u64>) -> usize {
+        let ids = self.unlist(id);
+        self.obsolete.extend(&ids);
+        ids.len()
+    }
+
+    /// Has [`Self::poll_resend`] give one entry, or all. Each stays on disk until [`Self::resent`].
+    pub fn resend(&mut self, id: Option<u64>) -> usize {
+        let ids = self.unlist(id);
+        self.to_resend.extend(&ids);
+        ids.len()
+    }
+
+    pub fn resent(&mut self, id: u64) {
+        self.obsolete.push(id);
+    }
+
+    pub fn oldest_unsafe_batch(&self) -> Option<u64> {
+        self.unsaved.iter().map(|(batch, ..)| *batch).min()
+    }
+
+    pub fn is_blocking(&self) -> bool {
+        self.unsaved_bytes > MAX_UNSAVED_BYTES
+    }
+
+    pub fn is_at_rest(&self) -> bool {
+        self.failed_at != 0 || (self.unsaved.is_empty() && self.obsolete.is_empty())
+    }
+
+    /// Saves what has changed. Returns whether a write ended.
+    pub fn poll(&mut self, cx: &mut Context<'_>, now: u64) -> bool {
+        let changed = !self.unsaved.is_empty() || !self.obsolete.is_empty();
+        if self.writing.is_none() && changed && now.abs_diff(self.failed_at) >= RETRY_MS {
+            let wanted = self.unsaved.iter().filter(|(_, header, _)| !self.obsolete.contains(&header.key));
+            let put = wanted.map(|(_, header, body)| (header.clone(), body.clone())).collect();
+            let floor = self.kept.keys().chain(&self.to_resend).min().copied().unwrap_or(self.next);
+            let reply = self.store.write(&self.queue, Change { put, delete: self.obsolete.clone(), floor });
+            self.writing = Some((reply, self.unsaved.len(), self.obsolete.len()));
+        }
+        let Some((reply, saved, deleted)) = &mut self.writing else { return false };
+        let Poll::Ready(outcome) = reply.poll_unpin(cx) else { return false };
+        self.failed_at = if outcome.is_ok() { 0 } else { now };
+        match outcome {
+            Ok(()) => {
+                self.unsaved_bytes -= self.unsaved.drain(..*saved).map(|(_, header, _)| header.bytes).sum::<u64>();
+                self.obsolete.drain(..*deleted);
+            }
+            Err(cause) => error!("cannot set messages aside, so they stay unacknowledged: {cause}"),
+        }
+        self.writing = None;
+        true
+    }
+
+    /// The next entry to send again, with its id.
+    pub fn poll_resend(&mut self, cx: &mut Context<'_>) -> Option<(u64, Item)> {
+        loop {
+            let id = *self
+                .to_resend
+                .front()
+                .filter(|id| self.unsaved.front().is_none_or(|(_, header, _)| header.key > **id))?;
+            let Poll::Ready(body) = self.reading.get_or_insert_with(|| self.store.read(&self.queue, id)).poll_unpin(cx)
+            else {
+                return None;
+            };
+            (self.reading, _) = (None, self.to_resend.pop_front());
+            match body.map(|body| spool::decode(&body.unwrap_or_default(), &self.naming).pop()) {
+                Ok(Some(item)) => return Some((id, item)),
+                Ok(None) => error!("set-aside message {id} was lost to damage"),
+                Err(cause) => {
+                    error!("cannot read set-aside message {id}, which is listed again after a restart: {cause}")
+                }
+            }
+        }
+    }
+
+    fn unlist(&mut self, id: Option<u64>) -> Vec<u64> {
+        let headers: Vec<Header> = match id {
+            Some(id) => self.kept.remove(&id).into_iter().collect(),
+            None => std::mem::take(&mut self.kept).into_values().collect(),
+        };
+        self.bytes -= headers.iter().map(|header| header.bytes).sum::<u64>();
+        headers.into_iter().map(|header| header.key).collect()
+    }
+}

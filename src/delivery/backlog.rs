@@ -1,0 +1,281 @@
+//! One target's pending messages, in order, from arrival until the target confirms them.
+//!
+//! From oldest to newest they are: in `flight` or due for a `retry`; `loaded` back from disk; unread in the spool; and
+//! `fresh`. The spool takes the oldest fresh ones when memory is full, or when an acknowledgement should wait no longer.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::task::Context;
+
+use foldhash::HashMap;
+use serde::Deserialize;
+
+use super::spool::Spool;
+use super::{Counters, DropReason, Item};
+use crate::store::Store;
+use crate::topic::Naming;
+
+const MAX_FLIGHT: usize = 16_384;
+const MAX_FLIGHT_BYTES: usize = 4 << 20;
+/// The most that one write to the spool holds, and so how far memory may run past its limit while the disk keeps up.
+const WRITE_BYTES: usize = 4 << 20;
+const READ_AHEAD_BYTES: usize = 1 << 20;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, schemars::JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub enum WhenFull {
+    #[default]
+    Block,
+    DropOldest,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Limits {
+    pub memory_bytes: usize,
+    pub memory_messages: usize,
+    pub disk_bytes: u64,
+    pub when_full: WhenFull,
+    /// A target that is behind skips to each topic's newest message.
+    pub skip_to_newest: bool,
+}
+
+/// Items in order, and the memory that they hold.
+#[derive(Default)]
+struct Run {
+    items: VecDeque<Item>,
+    bytes: usize,
+}
+
+impl Run {
+    fn push(&mut self, item: Item) {
+        self.bytes += item.weight();
+        self.items.push_back(item);
+    }
+
+    fn pop(&mut self) -> Option<Item> {
+        self.items.pop_front().inspect(|item| self.bytes -= item.weight())
+    }
+}
+
+pub struct Backlog {
+    pub counters: Counters,
+    limits: Limits,
+    flight: Run,
+    retry: VecDeque<Item>,
+    loaded: Run,
+    spool: Spool,
+    fresh: Run,
+    next: u64,
+    /// Every pending item below this is on disk.
+    saved_to: u64,
+    /// Items are waiting that the target could not take yet.
+    behind: bool,
+    /// While behind and skipping: each topic's newest ordinal.
+    newest: HashMap<Arc<str>, u64>,
+}
+
+impl Backlog {
+    pub async fn open(store: Store, queue: Arc<str>, naming: Naming, limits: Limits) -> Self {
+        let (spool, begun, next) = Spool::open(store, queue, naming).await;
+        let mut loaded = Run::default();
+        begun.into_iter().for_each(|item| loaded.push(item));
+        Self {
+            counters: Counters { received: (loaded.items.len() + spool.unread()) as u64, ..Counters::default() },
+            limits,
+            flight: Run::default(),
+            retry: VecDeque::new(),
+            loaded,
+            spool,
+            fresh: Run::default(),
+            next,
+            saved_to: next,
+            behind: false,
+            newest: HashMap::default(),
+        }
+    }
+
+    pub fn push(&mut self, mut item: Item) {
+        self.counters.received += 1;
+        if self.behind {
+            item.message = item.message.detached();
+            if self.limits.skip_to_newest && self.supersede(&item) {
+                return self.counters.count_drop(DropReason::Superseded, 1);
+            }
+        }
+        item.ordinal = self.next;
+        self.next += 1;
+        self.fresh.push(item);
+    }
+
+    /// Puts the message in the place of its topic's waiting one, if that is still only in memory.
+    fn supersede(&mut self, item: &Item) -> bool {
+        let first = self.next - self.fresh.items.len() as u64;
+        let newest = self.newest.entry(item.address.path.clone()).or_insert(self.next);
+        let changeable = *newest >= first.max(self.spool.writing_to().unwrap_or(0));
+        let Some(waiting) = changeable.then(|| self.fresh.items.get_mut((*newest - first) as usize)).flatten() else {
+            *newest = self.next;
+            return false;
+        };
+        self.fresh.bytes = self.fresh.bytes + item.message.weight() - waiting.message.weight();
+        waiting.message = item.message.clone();
+        true
+    }
+
+    /// The next item to send. The caller hands it back with [`Self::sent`], or counts what became of it.
+    pub fn take(&mut self) -> Option<Item> {
+        if self.flight.items.len() >= MAX_FLIGHT || self.flight.bytes >= MAX_FLIGHT_BYTES {
+            return None;
+        }
+        loop {
+            let item = self.retry.pop_front().or_else(|| self.loaded.pop());
+            let item = item.or_else(|| if self.spool.unread() == 0 { self.fresh.pop() } else { None })?;
+            if self.newest.is_empty()
+                || self.newest.get(&item.address.path).is_none_or(|newest| *newest <= item.ordinal)
+            {
+                return Some(item);
+            }
+            self.counters.count_drop(DropReason::Superseded, 1);
+        }
+    }
+
+    pub fn sent(&mut self, item: Item) {
+        self.flight.push(item);
+    }
+
+    /// The oldest item in flight, which the target has now answered for. The caller counts it, or retries it.
+    pub fn land(&mut self) -> Option<Item> {
+        self.flight.pop()
+    }
+
+    /// Sends the item again before anything newer. Nothing may be taken until the flight is empty.
+    pub fn retry(&mut self, item: Item) {
+        self.retry.insert(self.retry.partition_point(|other| other.ordinal < item.ordinal), item);
+    }
+
+    /// The link is gone, so whatever was in flight must be sent again.
+    pub fn rewind(&mut self) {
+        self.retry.extend(std::mem::take(&mut self.flight).items);
+        self.retry.make_contiguous().sort_by_key(|item| item.ordinal);
+    }
+
+    pub fn in_flight(&self) -> usize {
+        self.flight.items.len()
+    }
+
+    pub fn pending(&self) -> usize {
+        self.in_flight() + self.retry.len() + self.loaded.items.len() + self.spool.unread() + self.fresh.items.len()
+    }
+
+    pub fn memory_bytes(&self) -> usize {
+        self.flight.bytes + self.loaded.bytes + self.fresh.bytes
+    }
+
+    pub fn disk_bytes(&self) -> u64 {
+        self.spool.bytes()
+    }
+
+    pub fn disk_failure(&self) -> Option<&str> {
+        self.spool.failure()
+    }
+
+    /// When the oldest pending item arrived.
+    pub fn oldest_at(&self) -> Option<u64> {
+        self.oldest().map(|(_, at)| at)
+    }
+
+    /// The oldest item that a crash would lose.
+    pub fn oldest_unsafe(&self) -> Option<&Item> {
+        if self.limits.when_full == WhenFull::DropOldest && self.behind && self.lacks_disk() {
+            return None;
+        }
+        [&self.flight.items, &self.retry, &self.fresh.items]
+            .into_iter()
+            .filter_map(|items| unsaved(items, self.saved_to).next())
+            .min_by_key(|item| item.ordinal)
+    }
+
+    /// Whether the source must wait for this backlog.
+    pub fn is_blocking(&self) -> bool {
+        let stuck = self.lacks_disk() || self.spool.bytes() >= self.limits.disk_bytes;
+        (self.is_over_memory() && stuck && self.limits.when_full == WhenFull::Block)
+            || self.fresh.bytes > self.limits.memory_bytes + 2 * WRITE_BYTES
+    }
+
+    /// Whether everything pending is on disk, or never can be, and the disk holds nothing else.
+    pub fn is_at_rest(&self) -> bool {
+        let full = self.spool.bytes() >= self.limits.disk_bytes;
+        self.spool.failure().is_some() || (self.spool.is_tidy(self.floor()) && (self.oldest_unsafe().is_none() || full))
+    }
+
+    /// Moves items to and from the disk. With `hurry`, all that is pending is saved. Returns whether anything moved.
+    pub fn poll(&mut self, cx: &mut Context<'_>, hurry: bool, now: u64) -> bool {
+        self.behind = self.pending() > self.in_flight();
+        if !self.behind {
+            self.newest.clear();
+        }
+        let spill = (hurry && self.oldest_unsafe().is_some()) || self.is_over_memory();
+        if spill && self.limits.when_full == WhenFull::DropOldest {
+            self.make_room();
+        }
+        if self.spool.can_write(now) && (spill || !self.spool.is_tidy(self.floor())) {
+            let room = if spill { self.limits.disk_bytes.saturating_sub(self.spool.bytes()) } else { 0 };
+            let mut taken: Vec<_> =
+                unsaved(&self.flight.items, self.saved_to).chain(unsaved(&self.retry, self.saved_to)).collect();
+            taken.sort_by_key(|item| item.ordinal);
+            self.spool.write(
+                taken.into_iter().chain(&self.fresh.items),
+                room.min(WRITE_BYTES as u64),
+                self.floor(),
+                now,
+            );
+        }
+        let mut moved = self.spool.poll_written(cx, now, |end| {
+            self.saved_to = end;
+            let saved = self.fresh.items.partition_point(|item| item.ordinal < end);
+            (0..saved).for_each(|_| drop(self.fresh.pop()));
+            saved
+        });
+        while self.spool.unread() > 0 && self.loaded.bytes < READ_AHEAD_BYTES.min(self.limits.memory_bytes / 4).max(1) {
+            let Some((items, lost)) = self.spool.poll_read(cx, now) else { break };
+            items.into_iter().for_each(|item| self.loaded.push(item));
+            self.counters.count_drop(DropReason::Damaged, lost as u64);
+            moved = true;
+        }
+        moved
+    }
+
+    fn lacks_disk(&self) -> bool {
+        self.limits.disk_bytes == 0 || self.spool.failure().is_some()
+    }
+
+    fn is_over_memory(&self) -> bool {
+        self.fresh.bytes > self.limits.memory_bytes || self.fresh.items.len() > self.limits.memory_messages
+    }
+
+    fn make_room(&mut self) {
+        let mut dropped = 0;
+        while self.spool.bytes() >= self.limits.disk_bytes
+            && let Some(unread) = self.spool.discard_oldest()
+        {
+            dropped += unread + std::mem::take(&mut self.loaded).items.len();
+        }
+        while self.lacks_disk() && self.is_over_memory() && self.fresh.pop().is_some() {
+            dropped += 1;
+        }
+        self.counters.count_drop(DropReason::Overflow, dropped as u64);
+    }
+
+    fn oldest(&self) -> Option<(u64, u64)> {
+        let in_memory = [&self.flight.items, &self.retry, &self.loaded.items, &self.fresh.items];
+        let fronts = in_memory.into_iter().filter_map(|items| items.front().map(|item| (item.ordinal, item.at)));
+        fronts.chain(self.spool.first_unread().map(|header| (header.key, header.at))).min()
+    }
+
+    fn floor(&self) -> u64 {
+        self.oldest().map_or(self.next, |(ordinal, _)| ordinal)
+    }
+}
+
+fn unsaved(items: &VecDeque<Item>, saved_to: u64) -> impl Iterator<Item = &Item> {
+    items.range(items.partition_point(|item| item.ordinal < saved_to)..)
+}

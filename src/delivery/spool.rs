@@ -1,0 +1,227 @@
+//! The part of a backlog that is on disk: chunks of items in one queue of the store.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use bytes::Bytes;
+use futures::FutureExt;
+use serde::{Deserialize, Serialize};
+
+use super::Item;
+use crate::store::{Change, Header, Reply, Store};
+use crate::topic::{Address, Message, Meta, Naming, Role, TopicType};
+
+/// The store rounds a record up to a power of two, so a chunk stays just under one.
+const CHUNK_BYTES: usize = 248 << 10;
+const RETRY_MS: u64 = 1000;
+/// How stale the stored floor may be. Messages confirmed within this time repeat after a crash.
+const FLOOR_LAG_MS: u64 = 100;
+
+/// An item as stored. A change needs a new store format.
+#[derive(Serialize, Deserialize)]
+struct Stored<'a> {
+    ordinal: u64,
+    at: u64,
+    path: &'a str,
+    #[serde(serialize_with = "as_bytes")]
+    payload: &'a [u8],
+    role: Role,
+    topic_type: Option<TopicType>,
+    unacknowledged: bool,
+    meta: Option<Arc<Meta>>,
+}
+
+fn as_bytes<S: serde::Serializer>(bytes: &[u8], serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.serialize_bytes(bytes)
+}
+
+pub(super) fn encode(item: &Item, out: &mut Vec<u8>) {
+    let Message { ref payload, role, topic_type, unacknowledged, ref meta } = item.message;
+    let (ordinal, at, path) = (item.ordinal, item.at, &*item.address.path);
+    let stored = Stored { ordinal, at, path, payload, role, topic_type, unacknowledged, meta: meta.clone() };
+    postcard::to_io(&stored, out).expect("writing plain data to memory cannot fail");
+}
+
+/// Names are made afresh, since the target may be another server than it was. One that has none is left empty.
+pub(super) fn decode(body: &Bytes, naming: &Naming) -> Vec<Item> {
+    let mut addresses = foldhash::HashMap::<&str, Arc<Address>>::default();
+    let mut items = Vec::new();
+    let mut rest = &body[..];
+    while let Ok((stored, after)) = postcard::take_from_bytes::<Stored>(rest) {
+        let Stored { ordinal, at, path, payload, role, topic_type, unacknowledged, meta } = stored;
+        let address = addresses.entry(path).or_insert_with(|| {
+            Arc::new(Address { path: path.into(), name: naming.to_name(path).unwrap_or_default().into() })
+        });
+        let message = Message { payload: body.slice_ref(payload), role, topic_type, unacknowledged, meta };
+        items.push(Item { ordinal, ..Item::new(address.clone(), message, 0, at) });
+        rest = after;
+    }
+    items
+}
+
+struct Chunk {
+    header: Header,
+    /// How many of its last items have yet to be read back.
+    unread: usize,
+}
+
+pub(super) struct Spool {
+    store: Store,
+    queue: Arc<str>,
+    naming: Naming,
+    chunks: VecDeque<Chunk>,
+    bytes: u64,
+    unread: usize,
+    obsolete: Vec<u64>,
+    stored_floor: u64,
+    written_at: u64,
+    writing: Option<(Reply<()>, Vec<Header>, Vec<u64>, u64)>,
+    reading: Option<(Reply<Option<Bytes>>, u64)>,
+    failure: Option<(String, u64)>,
+}
+
+impl Spool {
+    /// The spool, the items of a chunk that an earlier run finished only in part, and the next free ordinal.
+    pub async fn open(store: Store, queue: Arc<str>, naming: Naming) -> (Self, Vec<Item>, u64) {
+        let catalog = store.catalog(&queue).await;
+        let next = catalog.records.values().map(|header| header.end).fold(catalog.floor, u64::max);
+        let mut begun = Vec::new();
+        let mut chunks = VecDeque::new();
+        for header in catalog.records.into_values() {
+            let mut unread = if header.end > catalog.floor { header.count as usize } else { 0 };
+            if unread > 0
+                && header.key < catalog.floor
+                && let Ok(Some(body)) = store.read(&queue, header.key).await
+            {
+                begun.extend(decode(&body, &naming).into_iter().filter(|item| item.ordinal >= catalog.floor));
+                unread = 0;
+            }
+            chunks.push_back(Chunk { header, unread });
+        }
+        let spool = Self {
+            bytes: chunks.iter().map(|chunk| chunk.header.bytes).sum(),
+            unread: chunks.iter().map(|chunk| chunk.unread).sum(),
+            stored_floor: catalog.floor,
+            obsolete: Vec::new(),
+            written_at: 0,
+            writing: None,
+            reading: None,
+            failure: None,
+            store,
+            queue,
+            naming,
+            chunks,
+        };
+        (spool, begun, next)
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.bytes
+    }
+
+    pub fn unread(&self) -> usize {
+        self.unread
+    }
+
+    pub fn first_unread(&self) -> Option<&Header> {
+        self.chunks.iter().find(|chunk| chunk.unread > 0).map(|chunk| &chunk.header)
+    }
+
+    pub fn failure(&self) -> Option<&str> {
+        self.failure.as_ref().map(|(cause, _)| cause.as_str())
+    }
+
+    /// The end of what the write in flight holds.
+    pub fn writing_to(&self) -> Option<u64> {
+        self.writing.as_ref().map(|(_, headers, ..)| headers.last().map_or(0, |header| header.end))
+    }
+
+    pub fn can_write(&self, now: u64) -> bool {
+        self.writing.is_none() && self.is_rested(now)
+    }
+
+    fn is_rested(&self, now: u64) -> bool {
+        self.failure.as_ref().is_none_or(|(_, at)| now.abs_diff(*at) >= RETRY_MS)
+    }
+
+    /// Whether the disk holds nothing that it should not.
+    pub fn is_tidy(&self, floor: u64) -> bool {
+        self.writing.is_none() && self.obsolete.is_empty() && (self.chunks.is_empty() || floor <= self.stored_floor)
+    }
+
+    /// Saves up to `room` bytes of `items`, and forgets what lies below `floor`.
+    pub fn write<'a>(&mut self, items: impl Iterator<Item = &'a Item>, mut room: u64, floor: u64, now: u64) {
+        let mut put: Vec<(Header, Vec<u8>)> = Vec::new();
+        for item in items {
+            if room == 0 {
+                break;
+            }
+            if put.last().is_none_or(|(_, body)| body.len() + item.weight() > CHUNK_BYTES) {
+                put.push((Header { key: item.ordinal, at: item.at, ..Header::default() }, Vec::new()));
+            }
+            let Some((header, body)) = put.last_mut() else { break };
+            encode(item, body);
+            room = room.saturating_sub(body.len() as u64 - header.bytes);
+            (header.end, header.count, header.bytes) = (item.ordinal + 1, header.count + 1, body.len() as u64);
+        }
+        while self.chunks.front().is_some_and(|chunk| chunk.header.end <= floor) {
+            self.discard_oldest();
+        }
+        let floor_is_due =
+            !self.is_tidy(floor) && (self.chunks.is_empty() || now.abs_diff(self.written_at) >= FLOOR_LAG_MS);
+        if !put.is_empty() || floor_is_due {
+            let (headers, delete) =
+                (put.iter().map(|(header, _)| header.clone()).collect(), std::mem::take(&mut self.obsolete));
+            let reply = self.store.write(&self.queue, Change { put, delete: delete.clone(), floor });
+            (self.writing, self.written_at) = (Some((reply, headers, delete, floor)), now);
+        }
+    }
+
+    /// Finishes a write. `release` drops the items below an ordinal from memory and says how many they were.
+    pub fn poll_written(&mut self, cx: &mut Context<'_>, now: u64, mut release: impl FnMut(u64) -> usize) -> bool {
+        let Some(Poll::Ready(outcome)) = self.writing.as_mut().map(|(reply, ..)| reply.poll_unpin(cx)) else {
+            return false;
+        };
+        let Some((_, headers, deleted, floor)) = self.writing.take() else { return false };
+        self.failure = outcome.err().map(|cause| (cause, now));
+        if self.failure.is_some() {
+            self.obsolete.extend(deleted);
+            return true;
+        }
+        self.stored_floor = floor;
+        for header in headers {
+            let unread = release(header.end);
+            (self.bytes, self.unread) = (self.bytes + header.bytes, self.unread + unread);
+            self.chunks.push_back(Chunk { header, unread });
+        }
+        true
+    }
+
+    /// Reads the next chunk back. Gives its items, and how many more it should have had.
+    pub fn poll_read(&mut self, cx: &mut Context<'_>, now: u64) -> Option<(Vec<Item>, usize)> {
+        if self.reading.is_none() && self.is_rested(now) {
+            self.reading = self.first_unread().map(|header| (self.store.read(&self.queue, header.key), header.key));
+        }
+        let Poll::Ready(outcome) = self.reading.as_mut()?.0.poll_unpin(cx) else { return None };
+        let (_, key) = self.reading.take()?;
+        let body = outcome.map_err(|cause| self.failure = Some((cause, now))).ok()?;
+        let Some(chunk) = self.chunks.iter_mut().find(|chunk| chunk.header.key == key) else {
+            return Some((Vec::new(), 0));
+        };
+        let unread = std::mem::take(&mut chunk.unread);
+        self.unread -= unread;
+        let mut items = decode(&body.unwrap_or_default(), &self.naming);
+        items.drain(..items.len().saturating_sub(unread));
+        let lost = unread - items.len();
+        Some((items, lost))
+    }
+
+    /// Forgets the oldest chunk, and says how many unread items went with it.
+    pub fn discard_oldest(&mut self) -> Option<usize> {
+        let Chunk { header, unread } = self.chunks.pop_front()?;
+        (self.bytes, self.unread) = (self.bytes - header.bytes, self.unread - unread);
+        self.obsolete.push(header.key);
+        Some(unread)
+    }
+}

@@ -1,0 +1,117 @@
+//! `$CSV_to_JSON`: a header row and its records become an array of objects. Cells stay text, so nothing is guessed.
+
+use ::csv::{ReaderBuilder, StringRecord};
+use foldhash::HashSet;
+
+use super::{decode_text, json};
+
+/// Long headers repeat in every object, so the result can be far larger than the input.
+const MAX_OUTPUT_BYTES: usize = 256 << 20;
+
+pub(super) fn to_json(payload: &[u8], separator: u8) -> Result<Vec<u8>, String> {
+    let text = decode_text(payload)?;
+    let mut reader =
+        ReaderBuilder::new().delimiter(separator).has_headers(false).flexible(true).from_reader(text.as_bytes());
+    let mut header: Option<Vec<String>> = None;
+    let mut out = b"[".to_vec();
+    let mut row = StringRecord::new();
+    while reader.read_record(&mut row).map_err(|error| error.to_string())? {
+        let start = row.position().map_or(0, |position| position.byte() as usize);
+        let source = &text[start..reader.position().byte() as usize];
+        let misfit = |cause: String| {
+            let first = start + source.len() - source.trim_start_matches(['\r', '\n']).len();
+            format!("line {}: {cause}", text[..first].matches('\n').count() + 1)
+        };
+        if row.iter().any(|cell| cell.contains('\n')) && source.matches('"').count() % 2 == 1 {
+            return Err(misfit("a quote is never closed".into()));
+        }
+        if row.iter().all(|cell| cell.trim().is_empty()) {
+            continue;
+        }
+        match &header {
+            None if source.trim().strip_prefix("sep=").is_some_and(|named| named.as_bytes() == [separator]) => {}
+            None => header = Some(read_header(&row, separator).map_err(misfit)?),
+            Some(names) => write_row(&mut out, names, &row, separator).map_err(misfit)?,
+        }
+    }
+    header.ok_or("there is no header row")?;
+    out.push(b']');
+    Ok(out)
+}
+
+fn read_header(row: &StringRecord, separator: u8) -> Result<Vec<String>, String> {
+    let names: Vec<String> = row.iter().map(|name| name.trim().to_owned()).collect();
+    let other = [',', ';', '\t', '|'].into_iter().find(|c| *c != char::from(separator) && row[0].contains(*c));
+    if let Some(other) = other.filter(|_| names.len() == 1) {
+        return Err(format!("the header is separated by {other:?}; set `parameters.separator` to that"));
+    }
+    let mut seen = HashSet::default();
+    match names.iter().find(|name| !name.is_empty() && !seen.insert(name.as_str())) {
+        Some(name) => Err(format!("the header names `{name}` twice")),
+        None => Ok(names),
+    }
+}
+
+fn write_row(out: &mut Vec<u8>, names: &[String], row: &StringRecord, separator: u8) -> Result<(), String> {
+    let named = names.iter().rposition(|name| !name.is_empty()).map_or(0, |last| last + 1);
+    if row.len() < named || row.iter().skip(names.len()).any(|cell| !cell.trim().is_empty()) {
+        return Err(format!(
+            "it has {} cells but the header has {}; the first row must be the header, and a cell that holds {:?} needs quotes",
+            row.len(),
+            names.len(),
+            char::from(separator)
+        ));
+    }
+    if names.len() > 1 && names.iter().zip(row).all(|(name, cell)| name == cell.trim()) {
+        return Err("it repeats the header; send each table as a message of its own".into());
+    }
+    out.extend_from_slice(if out.len() > 1 { b",{" } else { b"{" });
+    for (column, (name, cell)) in names.iter().zip(row).enumerate() {
+        if !name.is_empty() {
+            json::write(out, name);
+            out.push(b':');
+            json::write(out, cell);
+            out.push(b',');
+        } else if !cell.trim().is_empty() {
+            return Err(format!("column {} has a value but no name; the first row must be the header", column + 1));
+        }
+    }
+    out.pop();
+    out.push(b'}');
+    if out.len() > MAX_OUTPUT_BYTES {
+        return Err(format!("the result is larger than {} MiB", MAX_OUTPUT_BYTES >> 20));
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_table_as_spreadsheets_save_it_reads_like_a_clean_one() {
+        let clean = to_json("id,city\n007,\"Köln, DE\"\n".as_bytes(), b',').unwrap();
+        assert_eq!(String::from_utf8_lossy(&clean), r#"[{"id":"007","city":"Köln, DE"}]"#);
+        let saved = "\u{feff}sep=,\r\n,,\r\n id , city ,\r\n\r\n007,\"Köln, DE\",\r\n,,\r\n";
+        assert_eq!(to_json(saved.as_bytes(), b',').unwrap(), clean);
+        let utf16: Vec<u8> = "\u{feff}id\tcity\r\n007\tKöln, DE".encode_utf16().flat_map(u16::to_le_bytes).collect();
+        assert_eq!(to_json(&utf16, b'\t').unwrap(), clean);
+    }
+
+    #[test]
+    fn rows_that_do_not_fit_name_the_line_and_the_cause() {
+        let cases: [(&[u8], &str); 7] = [
+            (b"a;b\n1;2", "line 1: the header is separated by ';'"),
+            (b"Report\na,b\n1,2", "line 2: it has 2 cells but the header has 1"),
+            (b"Report,\na,b\n1,2", "line 2: column 2 has a value but no name"),
+            (b"a,b\r\n1,2\r\n3\r\n", "line 3: it has 1 cells"),
+            (b"a,a\n1,2", "names `a` twice"),
+            (b"a,b\n1,\"2\n3,4\n", "line 2: a quote is never closed"),
+            (b"a,b\n1,K\xf6ln", "line 2 is not UTF-8"),
+        ];
+        for (csv, cause) in cases {
+            let error = to_json(csv, b',').unwrap_err();
+            assert!(error.contains(cause), "{error}");
+        }
+    }
+}

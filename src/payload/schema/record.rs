@@ -1,0 +1,163 @@
+//! Finds the records in a JSON or XML payload, bare or wrapped, and types each by its table.
+
+use std::borrow::Cow;
+use std::fmt;
+
+use serde::de::{Deserialize, Deserializer, MapAccess, Visitor};
+use serde_json::value::RawValue;
+
+use super::Table;
+use super::value::Kind;
+use super::xml::{self, Element};
+use crate::payload::{decode_text, json};
+
+#[derive(Debug, Default)]
+pub struct Typed {
+    pub records: Vec<Result<Vec<u8>, Misfit>>,
+    /// Fields that the schema lacks. They pass through as they are.
+    pub drift: Vec<String>,
+}
+
+/// A record with a value that does not fit its column.
+#[derive(Debug)]
+pub struct Misfit {
+    /// That record alone, as it was written.
+    pub record: String,
+    pub reason: String,
+}
+
+enum Value<'a> {
+    Text(Cow<'a, str>),
+    /// JSON that is neither a string nor a pair with a `value`.
+    Json(&'a str),
+    Nested,
+}
+
+pub fn type_records(table: &Table, payload: &[u8]) -> Result<Typed, String> {
+    let text = decode_text(payload)?;
+    let mut typed = Typed::default();
+    match text.trim_start().chars().next() {
+        Some('<') => typed.add_xml(table, &xml::parse(&text)?),
+        Some('{' | '[') => {
+            json::check_depth(&text)?;
+            typed.add_json(table, &text, true).map_err(|error| format!("it is not a JSON record: {error}"))?;
+        }
+        _ => return Err("it is neither a JSON nor an XML record".into()),
+    }
+    Ok(typed)
+}
+
+impl Typed {
+    fn add_json(&mut self, table: &Table, text: &str, may_wrap: bool) -> serde_json::Result<()> {
+        if text.trim_start().starts_with('[') {
+            let records: Vec<&RawValue> = serde_json::from_str(text)?;
+            return records.iter().try_for_each(|record| self.add_json(table, record.get(), false));
+        }
+        let Fields(fields) = serde_json::from_str(text)?;
+        if let [(name, inner)] = &fields[..]
+            && may_wrap
+            && matches!(&**name, "result" | "records")
+            && inner.starts_with(['{', '['])
+        {
+            return self.add_json(table, inner, false);
+        }
+        self.add(table, text, fields.iter().map(|(name, raw)| (&**name, json_value(raw))));
+        Ok(())
+    }
+
+    fn add_xml(&mut self, table: &Table, root: &Element) {
+        let wraps = matches!(root.name(), "xml" | "unload" | "record_update" | "response");
+        let records = if wraps { &root.children[..] } else { std::slice::from_ref(root) };
+        for record in records.iter().filter(|record| !wraps || !record.children.is_empty()) {
+            if record.children.is_empty() {
+                let reason = format!("table `{}`: `<{}>` holds no fields", table.name, record.name());
+                self.records.push(Err(Misfit { record: record.source.into(), reason }));
+            } else {
+                self.add(table, record.source, record.children.iter().map(|field| (field.name(), xml_value(field))));
+            }
+        }
+    }
+
+    fn add<'a>(&mut self, table: &Table, source: &str, mut fields: impl Iterator<Item = (&'a str, Value<'a>)>) {
+        let mut out = Vec::with_capacity(source.len() + 64);
+        out.push(b'{');
+        let written = fields.try_for_each(|(name, value)| {
+            let column = table.columns.get(name);
+            if column.is_none() && !name.starts_with("dv_") {
+                self.drift.push(name.into());
+            }
+            if out.len() > 1 {
+                out.push(b',');
+            }
+            json::write(&mut out, name);
+            out.push(b':');
+            write_value(column.map_or(Kind::Text, |column| column.kind), &value, &mut out).map_err(|cause| {
+                let internal_type = column.map_or("not in the schema", |column| &column.internal_type);
+                format!("table `{}`, field `{name}` ({internal_type}): {cause}", table.name)
+            })
+        });
+        out.push(b'}');
+        self.records.push(written.map(|()| out).map_err(|reason| Misfit { record: source.into(), reason }));
+    }
+}
+
+fn write_value(kind: Kind, value: &Value, out: &mut Vec<u8>) -> Result<(), String> {
+    let text = match *value {
+        Value::Text(ref text) => text,
+        Value::Json(raw) if raw == "null" || kind == Kind::Text || (kind == Kind::List && raw.starts_with('[')) => {
+            out.extend_from_slice(raw.as_bytes());
+            return Ok(());
+        }
+        Value::Json(raw) if !raw.starts_with(['{', '[']) => raw,
+        _ => return Err("it is a nested structure with no `value` in it".into()),
+    };
+    kind.write(text, out).map_err(|expected| format!("`{text:.60}` {expected}"))
+}
+
+fn json_value(raw: &str) -> Value<'_> {
+    let pair = raw.starts_with('{').then(|| serde_json::from_str::<Fields>(raw).ok()).flatten();
+    let is_pair = |Fields(members): &Fields| members.iter().all(|(name, _)| is_pair_member(name));
+    let inner = pair.filter(is_pair).and_then(|Fields(members)| members.into_iter().find(|(name, _)| name == "value"));
+    let raw = inner.map_or(raw, |(_, value)| value);
+    match raw.strip_prefix('"').and_then(|raw| raw.strip_suffix('"')) {
+        Some(plain) if !plain.contains('\\') => Value::Text(plain.into()),
+        Some(_) => json::unquote(raw).map_or(Value::Json(raw), Value::Text),
+        None => Value::Json(raw),
+    }
+}
+
+fn xml_value<'a>(field: &'a Element) -> Value<'a> {
+    let inner = field.children.iter().find(|child| child.name() == "value");
+    match inner.filter(|_| field.children.iter().all(|child| is_pair_member(child.name()))).unwrap_or(field) {
+        leaf if leaf.children.is_empty() => Value::Text(Cow::Borrowed(&leaf.text)),
+        _ => Value::Nested,
+    }
+}
+
+fn is_pair_member(name: &str) -> bool {
+    matches!(name, "value" | "link" | "display_value")
+}
+
+/// An object's members in order, with their values unparsed.
+struct Fields<'a>(Vec<(Cow<'a, str>, &'a str)>);
+
+impl<'de> Deserialize<'de> for Fields<'de> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_map(Fields(Vec::new()))
+    }
+}
+
+impl<'de> Visitor<'de> for Fields<'de> {
+    type Value = Self;
+
+    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("an object")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(mut self, mut map: A) -> Result<Self, A::Error> {
+        while let Some((name, value)) = map.next_entry::<json::Text, &RawValue>()? {
+            self.0.push((name.0, value.get()));
+        }
+        Ok(self)
+    }
+}

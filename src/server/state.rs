@@ -1,0 +1,311 @@
+//! Everything that the server knows, and what each request does to it. One lock guards it, taken once a batch.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use foldhash::{HashMap, HashSet};
+use slab::Slab;
+
+use super::access::Rights;
+use super::outbox::Outbox;
+use super::protocol::{Event, Failure, Notice, Parsed, Request};
+use super::topics::{Outcome, Owner, Topics};
+use super::watches::Watch;
+use super::{Persistence, Properties, Settings};
+use crate::topic::{Filter, Index, Message, Pattern, Role, Selector};
+
+const MAX_SUBSCRIPTIONS: usize = 1_000_000;
+/// A regular expression, or this many bytes of selector, counts as many plain subscriptions.
+const REGEX_COST: usize = 100;
+const BYTES_PER_COST: usize = 256;
+const MAX_WATCHES: usize = 1_000;
+
+struct Client {
+    rights: Rights,
+    outbox: Outbox,
+    relay: String,
+    owner: Owner,
+    properties: Properties,
+    selectors: HashSet<Box<[Pattern]>>,
+    cost: usize,
+    failed_logins: u8,
+}
+
+pub(super) struct State {
+    pub settings: Arc<Settings>,
+    pub topics: Topics,
+    clients: Slab<Client>,
+    /// A client stands here once for each of its selectors that holds the pattern.
+    subscribers: Index<Vec<usize>>,
+    generation: u64,
+    watches: Vec<Watch>,
+    /// Owners with no connection, and since when.
+    departed: HashMap<Owner, Instant>,
+}
+
+impl State {
+    pub fn new(settings: Settings) -> Self {
+        Self {
+            settings: Arc::new(settings),
+            topics: Topics::default(),
+            clients: Slab::new(),
+            subscribers: Index::default(),
+            generation: 1,
+            watches: Vec::new(),
+            departed: HashMap::default(),
+        }
+    }
+
+    pub fn open(&mut self, rights: Rights) -> usize {
+        self.clients.insert(Client {
+            rights,
+            outbox: Outbox::new(self.settings.max_queue),
+            relay: String::new(),
+            owner: None,
+            properties: Properties::default(),
+            selectors: HashSet::default(),
+            cost: 0,
+            failed_logins: 0,
+        })
+    }
+
+    pub fn close(&mut self, id: usize) {
+        self.watches.retain(|watch| watch.session != id);
+        for patterns in std::mem::take(&mut self.clients[id].selectors) {
+            self.withdraw(id, &patterns);
+        }
+        let owner = self.clients.remove(id).owner;
+        if owner.is_some() && self.clients.iter().all(|(_, client)| client.owner != owner) {
+            self.remove_owned(&owner, Persistence::Session);
+            self.departed.insert(owner, Instant::now());
+        }
+    }
+
+    pub fn remove_abandoned(&mut self) {
+        let grace = self.settings.heartbeat * 2;
+        let abandoned: Vec<_> = self.departed.extract_if(|_, since| since.elapsed() >= grace).collect();
+        abandoned.iter().for_each(|(owner, _)| self.remove_owned(owner, Persistence::Service));
+    }
+
+    pub fn outbox(&mut self, id: usize) -> &mut Outbox {
+        &mut self.clients[id].outbox
+    }
+
+    pub fn is_admitted(&self, id: usize) -> bool {
+        self.clients[id].rights.admitted
+    }
+
+    pub fn handle(&mut self, client: usize, Parsed { id, body }: Parsed<Request>) {
+        if self.outbox(client).is_closed() {
+            return;
+        }
+        match (body.and_then(|request| self.perform(client, request)), id) {
+            (Ok(()), None) => {}
+            (Ok(()), Some(id)) => self.outbox(client).answer(Notice::Ok { id }),
+            (Err(failure), id) => self.outbox(client).answer(Notice::Error { id, failure }),
+        }
+        if self.clients[client].failed_logins >= 3 {
+            self.outbox(client).close("too many failed logins".into());
+        }
+    }
+
+    fn perform(&mut self, id: usize, request: Request) -> Result<(), Failure> {
+        let client = &mut self.clients[id];
+        match request {
+            Request::Login { principal, password } => {
+                let rights = Rights::login(&self.settings, &principal, &password);
+                client.failed_logins += u8::from(rights.is_none());
+                client.rights = rights.ok_or(Failure::new("unauthorized", "the principal or the password is wrong"))?;
+            }
+            _ if !client.rights.admitted => return Err(Failure::new("unauthorized", "log in first")),
+            Request::Publish { path, message, properties } => {
+                let published = self.publish(id, &path, message, properties);
+                published.map_err(|failure| Failure { path: Some(path), ..failure })?;
+            }
+            Request::Subscribe(selector) => self.subscribe(id, &selector)?,
+            Request::Unsubscribe(selector) => {
+                let patterns = parse(&selector)?;
+                if client.selectors.remove(&patterns) {
+                    client.cost -= cost(&patterns);
+                    self.withdraw(id, &patterns);
+                }
+            }
+            Request::Fetch(selector) => {
+                let patterns = readable(&client.rights, &selector)?;
+                let mut seen = HashSet::default();
+                let topics = patterns.iter().flat_map(|pattern| self.topics.matching(pattern));
+                for (_, topic) in topics.filter(|(path, _)| patterns.len() == 1 || seen.insert(*path)) {
+                    topic.events().for_each(|(_, update)| client.outbox.answer(Event::Update(update.clone())));
+                }
+            }
+            Request::Watch(branch) => self.watch(id, &branch)?,
+            Request::Hello { .. } if client.owner.is_some() || !client.selectors.is_empty() => {
+                return Err(Failure::new("bad_request", "`hello` must come once, before any subscription"));
+            }
+            Request::Hello { relay, owner, properties } => {
+                (client.relay, client.properties) = (relay, properties);
+                client.owner = (!owner.is_empty()).then(|| owner.into());
+                self.departed.remove(&client.owner);
+                client.outbox.answer(Notice::Hello { max_frame_bytes: self.settings.max_frame_bytes });
+            }
+            Request::Owned if client.owner.is_some() => {
+                let owned =
+                    self.topics.owned(&client.owner, |_| true).into_iter().filter(|path| client.rights.may_write(path));
+                owned.for_each(|path| client.outbox.answer(Notice::Owned { path }));
+            }
+            Request::Owned | Request::Ping => {}
+        }
+        Ok(())
+    }
+
+    fn publish(
+        &mut self,
+        id: usize,
+        path: &Arc<str>,
+        message: Message,
+        properties: Option<Properties>,
+    ) -> Result<(), Failure> {
+        let Client { rights, owner, properties: usual, .. } = &self.clients[id];
+        let properties = properties.unwrap_or(*usual);
+        if !rights.may_write(path) {
+            return Err(Failure::new("forbidden", "this user may not write there"));
+        }
+        if owner.is_none() && matches!(properties.persistence, Persistence::Service | Persistence::Session) {
+            return Err(Failure::new("bad_request", "this persistence needs an `owner`; give one with `hello`"));
+        }
+        let outcome = match message.role {
+            Role::Removal => self.topics.remove(path, message, owner),
+            _ => self.topics.set(path, message, owner, properties)?,
+        };
+        self.announce(path, outcome);
+        Ok(())
+    }
+
+    fn remove_owned(&mut self, owner: &Owner, persistence: Persistence) {
+        for path in self.topics.owned(owner, |properties| properties.persistence == persistence) {
+            let outcome = self.topics.remove(&path, Message::new(Role::Removal, ""), owner);
+            self.announce(&path, outcome);
+        }
+    }
+
+    fn announce(&mut self, path: &str, outcome: Outcome) {
+        if let Some(update) = outcome.update {
+            let mut uncached = Default::default();
+            let (generation, audience) =
+                self.topics.by_path.get_mut(path).map_or(&mut uncached, |topic| &mut topic.audience);
+            if *generation != self.generation {
+                let mut ids: Vec<usize> = self.subscribers.matching(path).flat_map(|(_, ids)| ids).copied().collect();
+                ids.sort_unstable();
+                ids.dedup();
+                (*generation, *audience) = (self.generation, ids.into());
+            }
+            audience.iter().for_each(|id| self.clients[*id].outbox.push(Event::Update(update.clone())));
+        }
+        if outcome.presence_changed && !self.watches.is_empty() {
+            self.review(&Filter::exact(path).into(), 0);
+        }
+    }
+
+    fn subscribe(&mut self, id: usize, selector: &str) -> Result<(), Failure> {
+        let client = &mut self.clients[id];
+        let patterns = readable(&client.rights, selector)?;
+        if client.selectors.contains(&patterns) {
+            return Ok(());
+        }
+        if client.cost + cost(&patterns) > MAX_SUBSCRIPTIONS {
+            let limit = format!(
+                "a client may hold {MAX_SUBSCRIPTIONS} subscriptions, and a regular expression counts as {REGEX_COST}"
+            );
+            return Err(Failure::new("limit", limit));
+        }
+        client.cost += cost(&patterns);
+        self.generation += 1;
+        for pattern in &patterns {
+            for (path, topic) in self.topics.matching(pattern) {
+                let has_it = || self.subscribers.matching(path).any(|(_, ids)| ids.contains(&id));
+                if let Some((_, update)) =
+                    topic.latest.as_ref().filter(|(_, update)| !update.message.has_expired() && !has_it())
+                {
+                    self.clients[id].outbox.answer(Event::Update(update.clone()));
+                }
+            }
+            self.subscribers.entry(pattern).push(id);
+            self.review(pattern, 0);
+        }
+        self.clients[id].selectors.insert(patterns);
+        Ok(())
+    }
+
+    fn withdraw(&mut self, id: usize, patterns: &[Pattern]) {
+        self.generation += 1;
+        for pattern in patterns {
+            let ids = self.subscribers.entry(pattern);
+            if let Some(position) = ids.iter().position(|other| *other == id) {
+                ids.swap_remove(position);
+            }
+            if ids.is_empty() {
+                self.subscribers.remove(pattern);
+            }
+            self.review(pattern, 0);
+        }
+    }
+
+    fn watch(&mut self, id: usize, branch: &str) -> Result<(), Failure> {
+        if !self.clients[id].rights.may_watch(&Filter::branch(branch)) {
+            return Err(Failure::new("forbidden", "this user may neither read nor write that whole branch"));
+        }
+        self.watches.retain(|watch| watch.session != id || *watch.name != *branch);
+        if self.watches.iter().filter(|watch| watch.session == id).count() >= MAX_WATCHES {
+            return Err(Failure::new("limit", format!("a client may watch {MAX_WATCHES} branches")));
+        }
+        self.watches.push(Watch::new(id, branch));
+        let patterns: Vec<Pattern> = self.subscribers.iter().map(|(pattern, _)| pattern.clone()).collect();
+        patterns.iter().for_each(|pattern| self.review(pattern, self.watches.len() - 1));
+        self.outbox(id).answer(Notice::Synced { branch: branch.into() });
+        Ok(())
+    }
+
+    /// Tells the watches from `first` on whether `pattern` is demand now: held by a client that is not the watcher's
+    /// own relay, and not for a single path that somebody else already publishes.
+    fn review(&mut self, pattern: &Pattern, first: usize) {
+        for watch in &mut self.watches[first..] {
+            let (session, clients) = (watch.session, &self.clients);
+            let notice = watch.review(pattern, || {
+                let Client { relay, owner, .. } = &clients[session];
+                let topic = pattern.as_path().and_then(|path| self.topics.by_path.get(path));
+                let mut holders = self.subscribers.get(pattern).into_iter().flatten();
+                topic.is_none_or(|topic| owner.is_some() && topic.owner == *owner)
+                    && holders.any(|holder| relay.is_empty() || clients[*holder].relay != *relay)
+            });
+            if let Some(notice) = notice {
+                self.clients[session].outbox.push(notice.into());
+            }
+        }
+    }
+}
+
+fn parse(selector: &str) -> Result<Box<[Pattern]>, Failure> {
+    selector
+        .parse()
+        .map(|selector: Selector| selector.patterns().into())
+        .map_err(|cause| Failure::new("bad_selector", cause))
+}
+
+fn readable(rights: &Rights, selector: &str) -> Result<Box<[Pattern]>, Failure> {
+    let patterns = parse(selector)?;
+    if patterns.iter().all(|pattern| rights.may_read(pattern.cover())) {
+        return Ok(patterns);
+    }
+    Err(Failure::new("forbidden", "the selector reaches outside the branches that this user may read"))
+}
+
+fn cost(patterns: &[Pattern]) -> usize {
+    patterns
+        .iter()
+        .map(
+            |pattern| {
+                if pattern.has_regex() { REGEX_COST } else { 1 + pattern.cover().prefix().len() / BYTES_PER_COST }
+            },
+        )
+        .sum()
+}

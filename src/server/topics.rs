@@ -1,0 +1,154 @@
+//! The topics: their values, who owns them, and what a write does to them.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+
+use foldhash::HashSet;
+
+use super::protocol::{Failure, Update};
+use super::{Persistence, Properties};
+use crate::topic::{Message, Pattern, Role, unix_millis};
+
+const MAX_TOPICS: usize = 10_000_000;
+
+/// The name under which a client publishes. Ordinary clients have none.
+pub(super) type Owner = Option<Arc<str>>;
+
+#[derive(Default)]
+pub(super) struct Topic {
+    pub owner: Owner,
+    pub properties: Properties,
+    pub latest: Option<(u64, Arc<Update>)>,
+    /// A time series' earlier events, each with its time.
+    pub earlier: VecDeque<(u64, Arc<Update>)>,
+    /// What a yielding owner would publish here, kept for when this topic is removed.
+    standby: Option<Box<Topic>>,
+    /// The sessions that get its updates, and the generation of subscriptions that this list reflects.
+    pub audience: (u64, Box<[usize]>),
+}
+
+#[derive(Default)]
+pub(super) struct Topics {
+    pub by_path: BTreeMap<Arc<str>, Topic>,
+    /// `FULL` topics that differ from their stored copy.
+    pub unsaved: HashSet<Arc<str>>,
+    /// Where each `FULL` topic is in the store, and the next free key.
+    pub stored: (foldhash::HashMap<Arc<str>, u64>, u64),
+}
+
+/// What a write did.
+#[derive(Default)]
+pub(super) struct Outcome {
+    pub update: Option<Arc<Update>>,
+    /// The topic came, went or changed hands.
+    pub presence_changed: bool,
+}
+
+impl Topic {
+    /// The retained events, oldest first.
+    pub fn events(&self) -> impl Iterator<Item = &(u64, Arc<Update>)> {
+        let since = self.since();
+        self.earlier.iter().filter(move |(at, _)| *at >= since).chain(&self.latest)
+    }
+
+    fn since(&self) -> u64 {
+        self.properties.time_series.and_then(|range| range.last_ms).map_or(0, |ms| unix_millis().saturating_sub(ms))
+    }
+
+    fn write(&mut self, path: &Arc<str>, mut message: Message) -> Option<Arc<Update>> {
+        if message.role == Role::Restore {
+            let same = |(_, latest): &(u64, Arc<Update>)| latest.message.payload == message.payload;
+            if self.latest.as_ref().is_some_and(same) {
+                return None;
+            }
+            message.role = Role::Value;
+        }
+        let update = Update::new(path.clone(), message);
+        if update.message.role == Role::Value {
+            let range = self.properties.time_series;
+            let previous = self.latest.replace((range.map_or(0, |_| unix_millis()), update.clone()));
+            self.earlier.extend(previous.filter(|_| range.is_some()));
+            let (limit, since) = (range.map_or(1, |range| range.limit), self.since());
+            while self.earlier.len() >= limit || self.earlier.front().is_some_and(|(at, _)| *at < since) {
+                self.earlier.pop_front();
+            }
+        }
+        Some(update)
+    }
+}
+
+impl Topics {
+    pub fn matching<'a>(&'a self, pattern: &'a Pattern) -> impl Iterator<Item = (&'a Arc<str>, &'a Topic)> {
+        pattern.cover().select(&self.by_path).filter(|(path, _)| pattern.matches(path))
+    }
+
+    /// The paths where `owner` holds the topic, or stands by for it, with properties that pass `test`.
+    pub fn owned(&self, owner: &Owner, test: impl Fn(&Properties) -> bool) -> Vec<Arc<str>> {
+        let holds = |topic: &Topic| topic.owner == *owner && test(&topic.properties);
+        let owned =
+            self.by_path.iter().filter(|(_, topic)| holds(topic) || topic.standby.as_deref().is_some_and(holds));
+        owned.map(|(path, _)| path.clone()).collect()
+    }
+
+    pub fn set(
+        &mut self,
+        path: &Arc<str>,
+        message: Message,
+        owner: &Owner,
+        properties: Properties,
+    ) -> Result<Outcome, Failure> {
+        let count = self.by_path.len();
+        let (topic, is_new) = match self.by_path.get_mut(path) {
+            Some(topic) => (topic, false),
+            None if count >= MAX_TOPICS => {
+                return Err(Failure::new("limit", format!("the server holds its limit of {MAX_TOPICS} topics")));
+            }
+            None => (self.by_path.entry(path.clone()).or_default(), true),
+        };
+        let changes_hands = !is_new && topic.owner != *owner;
+        if changes_hands && properties.yields {
+            let standby = topic.standby.get_or_insert_default();
+            (standby.owner, standby.properties) = (owner.clone(), properties);
+            standby.write(path, message);
+            return Ok(Outcome::default());
+        }
+        if [topic.properties.persistence, properties.persistence].contains(&Persistence::Full) {
+            self.unsaved.insert(path.clone());
+        }
+        if changes_hands && topic.properties.yields {
+            *topic =
+                Topic { standby: Some(Box::new(Topic { standby: None, ..std::mem::take(topic) })), ..Topic::default() };
+        }
+        if is_new || changes_hands {
+            topic.owner = owner.clone();
+        }
+        topic.properties = properties;
+        Ok(Outcome { update: topic.write(path, message), presence_changed: is_new || changes_hands })
+    }
+
+    /// A client with an owner name removes only what it holds itself.
+    pub fn remove(&mut self, path: &Arc<str>, message: Message, owner: &Owner) -> Outcome {
+        let Some(topic) = self.by_path.get_mut(path) else { return Outcome::default() };
+        if owner.is_some() && topic.owner != *owner {
+            topic.standby.take_if(|standby| standby.owner == *owner);
+            return Outcome::default();
+        }
+        let successor = topic.standby.take();
+        if [Some(&*topic), successor.as_deref()]
+            .iter()
+            .flatten()
+            .any(|topic| topic.properties.persistence == Persistence::Full)
+        {
+            self.unsaved.insert(path.clone());
+        }
+        let value = successor.as_ref().and_then(|successor| successor.latest.clone());
+        match successor {
+            Some(successor) => *topic = Topic { audience: Default::default(), ..*successor },
+            None => drop(self.by_path.remove(path)),
+        }
+        Outcome {
+            update: Some(value.map_or_else(|| Update::new(path.clone(), message), |(_, value)| value)),
+            presence_changed: true,
+        }
+    }
+}
