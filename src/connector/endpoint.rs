@@ -151,8 +151,6 @@ pub struct Identity {
     pub mark: String,
     /// Whose sessions these are at the sources: the same after a restart, and shared only within a cluster.
     pub tenant: String,
-    /// This relay alone.
-    pub node: String,
 }
 
 /// One attempt to connect.
@@ -186,7 +184,7 @@ impl Dial {
     /// For a client that is no relay, such as `pub` and `sub`.
     pub fn client(endpoint: Endpoint) -> Self {
         let unique = format!("{:x}", fastrand::u128(..));
-        let identity = Identity { mark: String::new(), tenant: unique.clone(), node: unique };
+        let identity = Identity { mark: String::new(), tenant: unique };
         Self {
             endpoint: Arc::new(endpoint),
             attempt: 0,
@@ -219,9 +217,10 @@ impl Dial {
     /// A name for a connection, a session or a queue, which every kind of server accepts.
     pub(super) fn name(&self, purpose: Purpose) -> String {
         let (role, whose) = match purpose {
-            Purpose::Source => ("source", &self.identity.tenant),
-            Purpose::Sink => ("sink", &self.identity.tenant),
-            Purpose::Watch => ("watch", &self.identity.node),
+            Purpose::Source => ("source", self.identity.tenant.clone()),
+            Purpose::Sink => ("sink", self.identity.tenant.clone()),
+            // A watcher keeps nothing on the server, and several may watch one.
+            Purpose::Watch => ("watch", fastrand::u64(..).to_string()),
         };
         let readable: String =
             self.user.chars().take(40).map(|c| if c.is_ascii_alphanumeric() { c } else { '_' }).collect();

@@ -4,6 +4,7 @@
 //! to the service. Sources and sinks are polled by the service's own task, so a message crosses no channel.
 
 mod board;
+mod client;
 mod endpoint;
 mod holdings;
 mod mqtt;
@@ -17,6 +18,7 @@ mod transport;
 mod wire;
 
 pub use board::{Board, Listener, News};
+pub use client::{Publisher, Subscriber};
 pub use endpoint::{Dial, Endpoint, Identity};
 pub use nats::KeyValue;
 

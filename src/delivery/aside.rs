@@ -94,18 +94,16 @@ impl Aside {
         })
     }
 
-    /// Takes one entry, or all, off the list. Returns how many that was.
-    pub fn discard(&mut self, id: Option<u64>) -> usize {
+    /// Takes one entry, or all, off the list.
+    pub fn discard(&mut self, id: Option<u64>) {
         let ids = self.unlist(id);
         self.obsolete.extend(&ids);
-        ids.len()
     }
 
     /// Has [`Self::poll_resend`] give one entry, or all. Each stays on disk until [`Self::resent`].
-    pub fn resend(&mut self, id: Option<u64>) -> usize {
+    pub fn resend(&mut self, id: Option<u64>) {
         let ids = self.unlist(id);
         self.to_resend.extend(&ids);
-        ids.len()
     }
 
     pub fn resent(&mut self, id: u64) {

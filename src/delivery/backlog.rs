@@ -9,6 +9,7 @@ use std::task::Context;
 
 use foldhash::HashMap;
 use serde::Deserialize;
+use tracing::warn;
 
 use super::spool::Spool;
 use super::{Counters, DropReason, Item};
@@ -75,22 +76,28 @@ pub struct Backlog {
 }
 
 impl Backlog {
+    /// For a queue that the store has never held.
+    pub fn empty(store: Store, queue: Arc<str>, naming: Naming, limits: Limits) -> Self {
+        let (counters, flight, retry, loaded, fresh, newest) = Default::default();
+        let spool = Spool::empty(store, queue, naming);
+        Self { counters, limits, flight, retry, loaded, spool, fresh, next: 0, saved_to: 0, behind: false, newest }
+    }
+
+    /// What an earlier run left pending counts as received.
     pub async fn open(store: Store, queue: Arc<str>, naming: Naming, limits: Limits) -> Self {
-        let (spool, begun, next) = Spool::open(store, queue, naming).await;
-        let mut loaded = Run::default();
-        begun.into_iter().for_each(|item| loaded.push(item));
-        Self {
-            counters: Counters { received: (loaded.items.len() + spool.unread()) as u64, ..Counters::default() },
-            limits,
-            flight: Run::default(),
-            retry: VecDeque::new(),
-            loaded,
-            spool,
-            fresh: Run::default(),
-            next,
-            saved_to: next,
-            behind: false,
-            newest: HashMap::default(),
+        let mut backlog = Self::empty(store, queue, naming, limits);
+        let (begun, next) = backlog.spool.restore().await;
+        begun.into_iter().for_each(|item| backlog.loaded.push(item));
+        (backlog.next, backlog.saved_to, backlog.counters.received) = (next, next, backlog.pending() as u64);
+        backlog
+    }
+
+    /// Counts a message that never enters the backlog: dropped for `reason`, or else filtered.
+    pub fn pass_over(&mut self, reason: Option<DropReason>) {
+        self.counters.received += 1;
+        match reason {
+            Some(reason) => self.counters.count_drop(reason, 1),
+            None => self.counters.filtered += 1,
         }
     }
 
@@ -160,6 +167,11 @@ impl Backlog {
 
     pub fn in_flight(&self) -> usize {
         self.flight.items.len()
+    }
+
+    /// Whether enough is in flight that the target should be asked to confirm it.
+    pub fn is_flight_heavy(&self) -> bool {
+        self.flight.items.len() >= MAX_FLIGHT / 2 || self.flight.bytes >= MAX_FLIGHT_BYTES / 4
     }
 
     pub fn pending(&self) -> usize {
@@ -261,6 +273,9 @@ impl Backlog {
         }
         while self.lacks_disk() && self.is_over_memory() && self.fresh.pop().is_some() {
             dropped += 1;
+        }
+        if dropped > 0 {
+            warn!("`{}` is full, so its oldest messages are being dropped", self.spool.queue());
         }
         self.counters.count_drop(DropReason::Overflow, dropped as u64);
     }

@@ -7,6 +7,7 @@ use std::task::{Context, Poll};
 use bytes::Bytes;
 use futures::FutureExt;
 use serde::{Deserialize, Serialize};
+use tracing::error;
 
 use super::Item;
 use crate::store::{Change, Header, Reply, Store};
@@ -82,38 +83,47 @@ pub(super) struct Spool {
 }
 
 impl Spool {
-    /// The spool, the items of a chunk that an earlier run finished only in part, and the next free ordinal.
-    pub async fn open(store: Store, queue: Arc<str>, naming: Naming) -> (Self, Vec<Item>, u64) {
-        let catalog = store.catalog(&queue).await;
-        let next = catalog.records.values().map(|header| header.end).fold(catalog.floor, u64::max);
-        let mut begun = Vec::new();
-        let mut chunks = VecDeque::new();
-        for header in catalog.records.into_values() {
-            let mut unread = if header.end > catalog.floor { header.count as usize } else { 0 };
-            if unread > 0
-                && header.key < catalog.floor
-                && let Ok(Some(body)) = store.read(&queue, header.key).await
-            {
-                begun.extend(decode(&body, &naming).into_iter().filter(|item| item.ordinal >= catalog.floor));
-                unread = 0;
-            }
-            chunks.push_back(Chunk { header, unread });
-        }
-        let spool = Self {
-            bytes: chunks.iter().map(|chunk| chunk.header.bytes).sum(),
-            unread: chunks.iter().map(|chunk| chunk.unread).sum(),
-            stored_floor: catalog.floor,
-            obsolete: Vec::new(),
-            written_at: 0,
-            writing: None,
-            reading: None,
-            failure: None,
+    pub fn empty(store: Store, queue: Arc<str>, naming: Naming) -> Self {
+        let (chunks, obsolete) = Default::default();
+        Self {
             store,
             queue,
             naming,
             chunks,
-        };
-        (spool, begun, next)
+            bytes: 0,
+            unread: 0,
+            obsolete,
+            stored_floor: 0,
+            written_at: 0,
+            writing: None,
+            reading: None,
+            failure: None,
+        }
+    }
+
+    /// Takes on what an earlier run left. Returns the rest of a chunk that it had begun, and the next free ordinal.
+    pub async fn restore(&mut self) -> (Vec<Item>, u64) {
+        let catalog = self.store.catalog(&self.queue).await;
+        let next = catalog.records.values().map(|header| header.end).fold(catalog.floor, u64::max);
+        let mut begun = Vec::new();
+        for header in catalog.records.into_values() {
+            let mut unread = if header.end > catalog.floor { header.count as usize } else { 0 };
+            if unread > 0
+                && header.key < catalog.floor
+                && let Ok(Some(body)) = self.store.read(&self.queue, header.key).await
+            {
+                begun.extend(decode(&body, &self.naming).into_iter().filter(|item| item.ordinal >= catalog.floor));
+                unread = 0;
+            }
+            (self.bytes, self.unread) = (self.bytes + header.bytes, self.unread + unread);
+            self.chunks.push_back(Chunk { header, unread });
+        }
+        self.stored_floor = catalog.floor;
+        (begun, next)
+    }
+
+    pub fn queue(&self) -> &str {
+        &self.queue
     }
 
     pub fn bytes(&self) -> u64 {
@@ -185,7 +195,8 @@ impl Spool {
         };
         let Some((_, headers, deleted, floor)) = self.writing.take() else { return false };
         self.failure = outcome.err().map(|cause| (cause, now));
-        if self.failure.is_some() {
+        if let Some((cause, _)) = &self.failure {
+            error!("`{}` cannot be spooled: {cause}", self.queue);
             self.obsolete.extend(deleted);
             return true;
         }

@@ -127,17 +127,22 @@ impl Subscriptions {
         self.fence = Fence::Wanted;
     }
 
-    /// The next request to send. Nothing is closed unless `may_close`.
-    pub fn next_step(&mut self, may_close: bool) -> Option<Step> {
-        let step = (self.in_flight.len() < WINDOW).then(|| self.choose(may_close)).flatten()?;
-        self.in_flight.insert(self.requests, step.clone());
-        self.requests += 1;
-        Some(step)
+    /// Whether a fence has been asked for and not yet answered.
+    pub fn awaits_fence(&self) -> bool {
+        self.fence != Fence::None || self.in_flight.values().any(|step| *step == Step::Fence)
     }
 
-    pub fn set_tag(&mut self, pattern: &Pattern, tag: Tag) {
-        if let Some(entry) = self.entries.get_mut(pattern) {
-            entry.tag = tag;
+    /// Hands each request that is due to `send`, with its number. Nothing is closed unless `may_close`.
+    pub fn send_due(&mut self, may_close: bool, mut send: impl FnMut(u64, &Step) -> Tag) {
+        while self.in_flight.len() < WINDOW
+            && let Some(step) = self.choose(may_close)
+        {
+            let tag = send(self.requests, &step);
+            if let Step::Subscribe(pattern) = &step {
+                self.entries.entry(pattern).tag = tag;
+            }
+            self.in_flight.insert(self.requests, step);
+            self.requests += 1;
         }
     }
 
@@ -183,10 +188,6 @@ impl Subscriptions {
 
     pub fn unanswered(&self) -> usize {
         self.in_flight.len()
-    }
-
-    pub fn answers(&self) -> u64 {
-        self.answers
     }
 
     pub fn refusals(&self) -> impl Iterator<Item = (&Pattern, &str)> {

@@ -46,6 +46,7 @@ impl TlsFiles {
     }
 }
 
+#[allow(deprecated, reason = "ring lacks post-quantum key exchange, but needs no long C build")]
 fn provider() -> Arc<CryptoProvider> {
     Arc::new(rustls::crypto::ring::default_provider())
 }

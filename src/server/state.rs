@@ -266,7 +266,7 @@ impl State {
     }
 
     /// Tells the watches from `first` on whether `pattern` is demand now: held by a client that is not the watcher's
-    /// own relay, and not for a single path that somebody else already publishes.
+    /// own relay and, for a watcher with an owner name, not for a single path that somebody else already publishes.
     fn review(&mut self, pattern: &Pattern, first: usize) {
         for watch in &mut self.watches[first..] {
             let (session, clients) = (watch.session, &self.clients);
@@ -274,7 +274,7 @@ impl State {
                 let Client { relay, owner, .. } = &clients[session];
                 let topic = pattern.as_path().and_then(|path| self.topics.by_path.get(path));
                 let mut holders = self.subscribers.get(pattern).into_iter().flatten();
-                topic.is_none_or(|topic| owner.is_some() && topic.owner == *owner)
+                topic.is_none_or(|topic| owner.is_none() || topic.owner == *owner)
                     && holders.any(|holder| relay.is_empty() || clients[*holder].relay != *relay)
             });
             if let Some(notice) = notice {

@@ -55,6 +55,10 @@ impl Table {
         }
     }
 
+    pub fn has_column(&self, name: &str) -> bool {
+        self.columns.contains_key(name)
+    }
+
     pub fn column_count(&self) -> usize {
         self.columns.len()
     }

@@ -1,0 +1,137 @@
+//! A configuration that has passed every check.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::Diagnostic;
+use crate::connector::{Endpoint, Reading};
+use crate::delivery::Limits;
+use crate::demand::OnDemand;
+use crate::net::Secret;
+use crate::payload::{Typing, schema};
+use crate::server::{self, Properties};
+use crate::topic::{Filter, Mapping, Selector};
+
+#[derive(Clone, Debug, Default)]
+pub struct Plan {
+    pub id: Option<String>,
+    /// The embedded server, if the local server is that.
+    pub embedded: Option<server::Settings>,
+    pub services: Vec<Arc<ServicePlan>>,
+    pub data_directory: PathBuf,
+    /// `None` leaves the admin port at its default, where failing to bind it is not fatal.
+    pub admin: Option<Admin>,
+    pub cluster: Option<Cluster>,
+    pub threads: Option<usize>,
+    /// No reloading, pausing or resuming.
+    pub is_static: bool,
+    pub warnings: Vec<Diagnostic>,
+    /// Problems in the schema cache. They fail `check`, but a running relay only holds the records concerned.
+    pub faults: Vec<Diagnostic>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Admin {
+    pub listen: String,
+    pub token: Option<Secret>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Cluster {
+    pub endpoint: Arc<Endpoint>,
+    pub lease: Duration,
+    /// Whether the source is acknowledged for messages that are only in this relay's spool.
+    pub acknowledge_from_disk: bool,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct ServicePlan {
+    pub name: String,
+    pub description: String,
+    pub paused: bool,
+    pub source: Arc<Endpoint>,
+    pub reading: Reading,
+    pub selector: Option<Selector>,
+    pub schema: Option<Arc<schema::Settings>>,
+    pub typing: Typing,
+    pub targets: Vec<TargetPlan>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct TargetPlan {
+    pub name: String,
+    pub endpoint: Arc<Endpoint>,
+    pub queue: Option<String>,
+    pub mapping: Mapping,
+    pub on_demand: Option<OnDemand>,
+    pub properties: Properties,
+    /// The target keeps each topic's last value.
+    pub retains: bool,
+    pub limits: Limits,
+    pub retries: u32,
+    pub retry_interval: Duration,
+}
+
+impl Default for Admin {
+    fn default() -> Self {
+        Self { listen: "127.0.0.1:8085".into(), token: None }
+    }
+}
+
+impl ServicePlan {
+    /// Every source path that could be sent to `target`.
+    pub fn scope(&self, target: &TargetPlan) -> Vec<Filter> {
+        match (&target.on_demand, &self.selector) {
+            (Some(rules), _) => rules.whole_branch(),
+            (None, Some(selector)) => selector.patterns().iter().map(|pattern| pattern.cover().clone()).collect(),
+            (None, None) => vec![Filter::branch("")],
+        }
+    }
+
+    /// Every path that `target` could be written to.
+    pub fn image(&self, target: &TargetPlan) -> Vec<Filter> {
+        self.scope(target).iter().filter_map(|source| target.mapping.image(source)).collect()
+    }
+
+    /// Whether `other` reads and transforms in the same way, so that a running service can just swap its targets.
+    pub fn has_same_intake(&self, other: &Self) -> bool {
+        (&self.source, &self.reading, &self.selector, &self.schema, &self.typing)
+            == (&other.source, &other.reading, &other.selector, &other.schema, &other.typing)
+    }
+
+    pub fn source_label(&self) -> String {
+        match &self.reading {
+            Reading::Queue(queue) => format!("{}, queue {queue}", self.source),
+            Reading::Stream(stream) => format!("{}, stream {stream}", self.source),
+            _ => self.source.to_string(),
+        }
+    }
+
+    /// What delivery to `target` really promises: no more than its weaker end.
+    pub fn guarantee(&self, target: &TargetPlan) -> String {
+        let (source, sink) = (self.source.kind.capabilities(), target.endpoint.kind.capabilities());
+        let redelivered =
+            if matches!(self.reading, Reading::Stream(_)) { Some("every message") } else { source.redelivers };
+        let promise = match redelivered {
+            _ if target.limits.skip_to_newest => "newest value only: a target that is behind skips updates".into(),
+            _ if target.limits.when_full == crate::delivery::WhenFull::DropOldest => {
+                "best effort: the oldest messages are dropped when the backlog is full".into()
+            }
+            Some(which) => format!("at least once, for {which}"),
+            None if source.retains => {
+                "best effort: updates are missed while the source link is down, but current values catch up".into()
+            }
+            None => format!("best effort: {} does not resend what the relay misses while it is away", source.name),
+        };
+        format!("{promise}. Delivered means that {}", sink.confirms)
+    }
+}
+
+impl TargetPlan {
+    pub fn label(&self) -> String {
+        self.queue
+            .as_ref()
+            .map_or_else(|| self.endpoint.to_string(), |queue| format!("{}, queue {queue}", self.endpoint))
+    }
+}

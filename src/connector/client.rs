@@ -1,0 +1,137 @@
+//! A source and a sink behind plain async calls, for programs that are no relay. Neither reconnects.
+
+use std::future::poll_fn;
+use std::task::Poll;
+
+use super::{Dial, LinkError, Linked, Reading, Refusal, Sink, SinkEvent, Source, SourceEvent, Writing};
+use crate::demand::Subscriptions;
+use crate::topic::{Address, Message, Naming, Selector};
+
+pub struct Publisher {
+    sink: Box<dyn Sink>,
+    naming: Naming,
+}
+
+pub struct Subscriber {
+    source: Box<dyn Source>,
+    naming: Naming,
+    selector: Selector,
+    subscriptions: Subscriptions,
+    received: u64,
+    ready: Vec<(String, Message)>,
+}
+
+fn refused(refusal: Refusal) -> LinkError {
+    LinkError::Refused(match refusal {
+        Refusal::InvalidName => "the server cannot take this name".into(),
+        Refusal::TooLarge { limit } => format!("the message is larger than the server's limit of {limit} bytes"),
+        Refusal::Permanent(reason) | Refusal::Temporary(reason) => reason,
+    })
+}
+
+impl Publisher {
+    pub async fn connect(dial: Dial) -> Linked<Self> {
+        Ok(Self {
+            naming: dial.endpoint.naming(),
+            sink: dial.endpoint.kind.connector().sink(dial, Writing::default()).await?,
+        })
+    }
+
+    /// Returns once the server has confirmed them all.
+    pub async fn publish(&mut self, messages: impl IntoIterator<Item = (impl AsRef<str>, Message)>) -> Linked<()> {
+        let (mut messages, mut unconfirmed, mut events) = (messages.into_iter().peekable(), 0, Vec::new());
+        poll_fn(|cx| {
+            loop {
+                let more = self.sink.read(cx, &mut events)?;
+                for event in events.drain(..) {
+                    match event {
+                        SinkEvent::Confirmed(count) => unconfirmed -= count,
+                        SinkEvent::Refused(refusal) => return Poll::Ready(Err(refused(refusal))),
+                        SinkEvent::Denied { reason, .. } => return Poll::Ready(Err(LinkError::Refused(reason))),
+                        _ => {}
+                    }
+                }
+                while let Some((path, message)) = messages.next_if(|_| self.sink.has_room()) {
+                    let name = self.naming.to_name(path.as_ref()).ok_or(Refusal::InvalidName).map_err(refused)?;
+                    self.sink
+                        .write(&Address { path: path.as_ref().into(), name: name.into() }, &message)
+                        .map_err(refused)?;
+                    unconfirmed += 1;
+                }
+                self.sink.fence();
+                self.sink.flush(cx, true)?;
+                match messages.peek() {
+                    None if unconfirmed == 0 => return Poll::Ready(Ok(())),
+                    next if more || (next.is_some() && self.sink.has_room()) => {}
+                    _ => return Poll::Pending,
+                }
+            }
+        })
+        .await
+    }
+
+    pub async fn close(mut self) {
+        self.sink.close(true);
+        let _ = poll_fn(|cx| Poll::Ready(self.sink.flush(cx, false))).await;
+    }
+}
+
+impl Subscriber {
+    /// Returns once the server has confirmed the subscription.
+    pub async fn connect(dial: Dial, selector: Selector) -> Linked<Self> {
+        let (connector, naming, mut subscriptions) =
+            (dial.endpoint.kind.connector(), dial.endpoint.naming(), Subscriptions::default());
+        selector
+            .patterns()
+            .iter()
+            .flat_map(|pattern| connector.narrowest(pattern))
+            .for_each(|pattern| subscriptions.want(&pattern));
+        subscriptions.request_fence();
+        let source = connector.source(dial, Reading::Passing).await?;
+        let mut subscriber = Self { source, naming, selector, subscriptions, received: 0, ready: Vec::new() };
+        subscriber.until(|subscriber| !subscriber.subscriptions.awaits_fence()).await?;
+        Ok(subscriber)
+    }
+
+    /// At least one message, each with its path. Safe to cancel.
+    pub async fn next(&mut self) -> Linked<Vec<(String, Message)>> {
+        self.until(|subscriber| !subscriber.ready.is_empty()).await.map(|()| std::mem::take(&mut self.ready))
+    }
+
+    async fn until(&mut self, is_done: impl Fn(&Self) -> bool) -> Linked<()> {
+        let mut events = Vec::new();
+        poll_fn(|cx| {
+            while !is_done(self) {
+                let more = self.source.read(cx, &mut events)?;
+                events.drain(..).try_for_each(|event| self.take(event))?;
+                self.subscriptions.send_due(false, |number, step| self.source.request(number, step));
+                self.source.acknowledge(self.received);
+                self.source.flush(cx, true)?;
+                if !more && !is_done(self) {
+                    return Poll::Pending;
+                }
+            }
+            Poll::Ready(Ok(()))
+        })
+        .await
+    }
+
+    fn take(&mut self, event: SourceEvent) -> Linked<()> {
+        match event {
+            SourceEvent::Answered { refusal: Some(reason), .. } => {
+                return Err(LinkError::Refused(format!("the subscription is refused: {reason}")));
+            }
+            SourceEvent::Answered { request, .. } => drop(self.subscriptions.answered(request, None)),
+            SourceEvent::Message { name, tag, message } => {
+                self.received += 1;
+                let counts = |path: &String| {
+                    self.selector.matches(path)
+                        && (tag == 0 || self.subscriptions.owner(path).is_none_or(|(_, owner)| owner == tag))
+                };
+                let path = self.naming.to_path(&name).filter(counts);
+                self.ready.extend(path.map(|path| (path, message)));
+            }
+        }
+        Ok(())
+    }
+}

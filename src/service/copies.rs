@@ -1,0 +1,147 @@
+//! Keeps each target's copies true to the source's current values, through changes of demand and broken links.
+
+use foldhash::HashSet;
+
+use super::Turn;
+use super::routes::{Current, Routes};
+use super::target::Target;
+use crate::demand::{Knowledge, Subscriptions};
+use crate::topic::{Filter, Message, Pattern, Role};
+
+pub(super) struct Copies<'a> {
+    pub routes: &'a mut Routes,
+    pub targets: &'a mut [Target],
+    pub subscriptions: &'a Subscriptions,
+    pub turn: Turn,
+}
+
+impl Copies<'_> {
+    /// Offers a message to every target. `queued` says that the source kept it from before the present subscription.
+    pub fn dispatch(&mut self, id: usize, message: &Message, queued: bool) {
+        let topic = self.routes.get(id);
+        let mut is_replay = false;
+        match message.role {
+            Role::Value | Role::Restore => {
+                is_replay = !queued
+                    && topic
+                        .current
+                        .as_ref()
+                        .is_some_and(|current| current.replay_due && current.message.payload == message.payload);
+                let current = Current { message: message.detached(), is_confirmed: true, replay_due: queued };
+                match &mut topic.current {
+                    Some(old) => **old = current,
+                    empty => *empty = Some(Box::new(current)),
+                }
+            }
+            Role::Removal => topic.current = None,
+            Role::Event => {}
+        }
+        for (route, target) in topic.routes.iter_mut().zip(self.targets.iter_mut()) {
+            if is_replay && route.has_copy {
+                target.outlet.backlog.pass_over(None)
+            } else {
+                target.offer(route, message, self.turn)
+            }
+        }
+        self.routes.file(id);
+    }
+
+    /// A target's demand has changed in these regions: gives it the values that it now wants, and removes the others.
+    pub fn reconcile(&mut self, index: usize, touched: &[(Filter, Option<Pattern>)]) {
+        let mut served = HashSet::default();
+        let in_region = |(region, arrived): &(Filter, Option<Pattern>)| (self.routes.kept_in(region), arrived.clone());
+        let regions: Vec<_> = touched.iter().map(in_region).filter(|(ids, _)| !ids.is_empty()).collect();
+        for (id, arrived) in regions.iter().flat_map(|(ids, arrived)| ids.iter().map(move |id| (*id, arrived.as_ref())))
+        {
+            let topic = self.routes.judge(id, self.targets, self.subscriptions);
+            let (route, target) = (&mut topic.routes[index], &mut self.targets[index]);
+            let Ok(address) = &route.address else { continue };
+            // A server that keeps nothing cannot greet a later subscriber, so the relay does, if nobody else would hear it twice.
+            let greets = !target.plan.endpoint.kind.capabilities().retains
+                && !served.contains(&id)
+                && arrived.is_some_and(|arrived| target.demand.is_alone(arrived, &address.path));
+            if !route.wanted {
+                if std::mem::take(&mut route.has_copy) && target.removes_copies() {
+                    target.remove_copy(address.clone(), self.turn);
+                }
+            } else if let Some(current) =
+                topic.current.as_ref().filter(|current| current.is_confirmed && (!route.has_copy || greets))
+            {
+                target.offer(route, &current.message, self.turn);
+                served.insert(id);
+            }
+            self.routes.file(id);
+        }
+    }
+
+    /// A target may have lost its values, so it gets the current ones again.
+    pub fn restore(&mut self, index: usize) {
+        let retains = self.targets[index].plan.retains;
+        for id in self.routes.all_kept().into_iter().filter(|_| retains) {
+            let topic = self.routes.judge(id, self.targets, self.subscriptions);
+            let route = &mut topic.routes[index];
+            if let Some(current) = topic.current.as_ref().filter(|_| route.wanted && route.has_copy) {
+                self.targets[index].offer(
+                    route,
+                    &Message { role: Role::Restore, ..current.message.clone() },
+                    self.turn,
+                );
+            }
+        }
+    }
+
+    /// Nothing has been watching `region` at the source for a moment. Returns whether any value there is still wanted.
+    pub fn doubt(&mut self, region: &Filter) -> bool {
+        let mut any = false;
+        for id in self.routes.kept_in(region) {
+            let topic = self.routes.judge(id, self.targets, self.subscriptions);
+            if let Some(current) = topic.current.as_mut().filter(|_| topic.owner.is_none()) {
+                (current.is_confirmed, current.replay_due) = (false, true);
+                if topic.routes.iter().any(|route| route.wanted) { any = true } else { topic.current = None }
+            }
+            self.routes.file(id);
+        }
+        any
+    }
+
+    /// The source has sent every current value that is subscribed to. What it did not send no longer exists.
+    pub fn audit(&mut self) {
+        for id in self.routes.all_kept() {
+            match &mut self.routes.judge(id, self.targets, self.subscriptions).current {
+                Some(current) if !current.is_confirmed => self.dispatch(id, &Message::new(Role::Removal, ""), false),
+                Some(current) => current.replay_due = false,
+                None => {}
+            }
+        }
+        for index in 0..self.targets.len() {
+            let target = &self.targets[index];
+            if target.mirrors_values && *target.demand.knowledge() != Knowledge::Unheard {
+                self.remove_leftovers(index, true);
+            }
+        }
+    }
+
+    /// Takes on the copies that an earlier run left, apart from those that this run has made again meanwhile.
+    pub fn adopt_leftovers(&mut self, index: usize, image: &[Filter]) {
+        let target = &mut self.targets[index];
+        let routes = self.routes.iter().map(|topic| &topic.routes[index]).filter(|route| route.has_copy);
+        let current: HashSet<&str> =
+            routes.filter_map(|route| route.address.as_ref().ok()).map(|address| &*address.path).collect();
+        let is_ours = target.removes_copies();
+        let listed = std::mem::take(&mut target.outlet.tidings.leftovers).into_iter();
+        target.leftovers.extend(
+            listed.filter(|path| !current.contains(&**path) && (is_ours || image.iter().any(|all| all.matches(path)))),
+        );
+    }
+
+    /// Removes a target's leftovers: `all`, or those that no demand accounts for.
+    pub fn remove_leftovers(&mut self, index: usize, all: bool) {
+        let target = &mut self.targets[index];
+        let judges = target.removes_copies() && *target.demand.knowledge() != Knowledge::Unheard;
+        let stale: Vec<_> =
+            target.leftovers.extract_if(|path| all || (judges && !target.demand.may_explain(path))).collect();
+        for address in stale.into_iter().filter_map(|path| target.address(path).ok()).collect::<Vec<_>>() {
+            target.remove_copy(address, self.turn);
+        }
+    }
+}

@@ -1,0 +1,419 @@
+//! One turn of a service: follow demand, read a batch, route it, write it, and acknowledge what is safe.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::task::Context;
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use tracing::warn;
+
+use super::copies::Copies;
+use super::intake::Intake;
+use super::routes::Routes;
+use super::tables::{Outputs, Tables};
+use super::target::Target;
+use super::{Shared, Turn};
+use crate::config::ServicePlan;
+use crate::connector::{LinkError, SourceEvent};
+use crate::delivery::{Aside, Backlog, DropReason, Item};
+use crate::demand::{Knowledge, Step, Tag};
+use crate::net::pace;
+use crate::payload::schema::TableId;
+use crate::topic::{Address, Filter, Message, Role, unix_millis};
+
+/// Some brokers send retained values a little after they have answered everything else.
+const REPLAY_GRACE: Duration = Duration::from_millis(200);
+/// How many held or set-aside messages re-enter in one turn.
+const REENTRIES: usize = 512;
+
+/// Who is waiting to hear that a batch is safe.
+enum Origin {
+    /// How many messages of the source's connection it ends with.
+    Source(u64),
+    Held(TableId),
+    /// A resent message: of a target, or of the service itself.
+    Aside(Option<String>, u64),
+}
+
+pub(super) struct Flow {
+    pub plan: Arc<ServicePlan>,
+    pub shared: Arc<Shared>,
+    pub intake: Intake,
+    pub targets: Vec<Target>,
+    pub routes: Routes,
+    pub tables: Option<Tables>,
+    /// Messages that a converter or a schema could not take.
+    pub aside: Aside,
+    pub messages_in: u64,
+    pub bytes_in: u64,
+    /// The service is stopping, and reads no more.
+    pub closing: bool,
+    events: Vec<SourceEvent>,
+    origins: VecDeque<(u64, Origin)>,
+    batch: u64,
+    /// When to conclude that the source has sent all its current values.
+    audit_at: Option<Instant>,
+    /// An earlier run's subscriptions may still be open: false until a fence has been asked for to discard them.
+    discarding: Option<bool>,
+    leftovers_due: bool,
+}
+
+impl Flow {
+    pub async fn open(shared: Arc<Shared>, plan: Arc<ServicePlan>) -> Self {
+        let (naming, store) = (plan.source.naming(), &shared.store);
+        let tables = plan.schema.clone().map(|settings| Tables::open(settings, store.clone(), &plan.name, naming));
+        Self {
+            intake: Intake::new(&shared, &plan),
+            targets: Vec::new(),
+            routes: Routes::new(naming),
+            tables: futures::future::OptionFuture::from(tables).await,
+            aside: Aside::open(store.clone(), format!("aside/{}", plan.name).into(), naming).await,
+            messages_in: 0,
+            bytes_in: 0,
+            closing: false,
+            events: Vec::new(),
+            origins: VecDeque::new(),
+            batch: 0,
+            audit_at: None,
+            discarding: None,
+            leftovers_due: false,
+            plan,
+            shared,
+        }
+    }
+
+    pub fn begin_turn(&mut self) -> Turn {
+        self.batch += 1;
+        Turn { now: Instant::now(), millis: unix_millis(), batch: self.batch }
+    }
+
+    /// Returns whether there is more to do at once.
+    pub fn turn(&mut self, cx: &mut Context<'_>, turn: Turn) -> bool {
+        let mut more = false;
+        for index in 0..self.targets.len() {
+            more |= self.targets[index].receive(cx, turn);
+            self.tend(cx, index, turn);
+        }
+        // The source stays unread while a target is swapped, so that its successor misses nothing.
+        let listening =
+            !self.closing && !self.is_blocked() && self.targets.iter().all(|target| target.leaving.is_none());
+        if listening {
+            more |= self.read(cx, turn) | self.reenter(cx, turn);
+        }
+        let (awaited, may_spool) = (!self.origins.is_empty(), self.shared.acknowledge_from_disk);
+        for target in &mut self.targets {
+            more |= target.send(cx, awaited, may_spool, turn);
+        }
+        more |= self.aside.poll(cx, turn.millis)
+            | self.tables.as_mut().is_some_and(|tables| tables.poll(cx, self.closing, turn));
+        more |= self.acknowledge();
+        let may_close =
+            !self.closing && self.targets.iter().all(|target| target.demand.is_settled() && target.leaving.is_none());
+        if may_close && self.discarding == Some(false) {
+            self.discarding = Some(true);
+            self.intake.subscriptions.request_fence();
+        }
+        if let Err(error) = self.intake.write(cx, may_close, listening, turn.now) {
+            self.disconnect(cx, Some(error), turn);
+        }
+        more || (!listening
+            && !self.closing
+            && !self.is_blocked()
+            && self.targets.iter().all(|target| target.leaving.is_none()))
+    }
+
+    /// Whether something waits on the clock, so that the next turn should come soon.
+    pub fn is_busy(&self) -> bool {
+        self.audit_at.is_some()
+            || self.leftovers_due
+            || self.tables.as_ref().is_some_and(|tables| tables.backlogs().next().is_some())
+            || self.targets.iter().any(|target| {
+                target.leaving.is_some()
+                    || target.outlet.backlog.pending() > 0
+                    || target.outlet.backlog.disk_bytes() > 0
+            })
+    }
+
+    /// Work that need not be done at every turn.
+    pub fn tick(&mut self, turn: Turn) {
+        if self.audit_at.take_if(|at| *at <= turn.now).is_some() {
+            self.copies(turn).audit();
+        }
+        for index in (0..self.targets.len()).filter(|_| self.leftovers_due).collect::<Vec<_>>() {
+            self.copies(turn).remove_leftovers(index, false);
+        }
+        self.leftovers_due = false;
+    }
+
+    pub fn is_blocked(&self) -> bool {
+        let held = self.tables.iter().flat_map(Tables::backlogs).any(Backlog::is_blocking);
+        held || self.aside.is_blocking()
+            || self
+                .targets
+                .iter()
+                .any(|target| target.outlet.backlog.is_blocking() || target.outlet.aside.is_blocking())
+    }
+
+    pub fn awaits_acknowledgement(&self) -> bool {
+        !self.origins.is_empty()
+    }
+
+    pub fn copies(&mut self, turn: Turn) -> Copies<'_> {
+        Copies { routes: &mut self.routes, targets: &mut self.targets, subscriptions: &self.intake.subscriptions, turn }
+    }
+
+    /// Follows one target's demand, and what its connection has brought to light.
+    pub fn tend(&mut self, cx: &mut Context<'_>, index: usize, turn: Turn) {
+        let target = &mut self.targets[index];
+        let was_unheard = *target.demand.knowledge() == Knowledge::Unheard;
+        let changes = target.follow_demand(cx, turn.now);
+        let mut leftovers_changed = was_unheard && *target.demand.knowledge() != Knowledge::Unheard;
+        let has_sent_inherited = target.outlet.has_sent_inherited();
+        let tidings = &mut target.outlet.tidings;
+        let (values_lost, listed) = (
+            std::mem::take(&mut tidings.values_lost),
+            has_sent_inherited && std::mem::take(&mut tidings.leftovers_listed),
+        );
+        if let Some(changes) = changes {
+            self.leftovers_due |= !target.leftovers.is_empty();
+            changes.opened.iter().for_each(|pattern| self.intake.set_wanted(pattern, true));
+            changes.closed.iter().for_each(|pattern| self.intake.set_wanted(pattern, false));
+            self.routes.invalidate();
+            self.copies(turn).reconcile(index, &changes.touched);
+        }
+        if values_lost {
+            self.copies(turn).restore(index);
+        }
+        if listed {
+            let image = self.plan.image(&self.targets[index].plan);
+            self.copies(turn).adopt_leftovers(index, &image);
+            leftovers_changed = true;
+        }
+        if leftovers_changed && !self.targets[index].leftovers.is_empty() {
+            self.copies(turn).remove_leftovers(index, false);
+            self.request_audit();
+        }
+    }
+
+    fn request_audit(&mut self) {
+        self.audit_at = None;
+        self.intake.subscriptions.request_fence();
+    }
+
+    fn read(&mut self, cx: &mut Context<'_>, turn: Turn) -> bool {
+        if let Some(resumed) = self.intake.connect(cx) {
+            (self.routes.resumed, self.discarding) = (resumed, resumed.then_some(false));
+            self.routes.invalidate();
+        }
+        let mut events = std::mem::take(&mut self.events);
+        let outcome = self.intake.read(cx, &mut events, turn.now);
+        let (messages, bytes, mut fenced) = (self.messages_in, self.bytes_in, false);
+        for event in events.drain(..) {
+            match event {
+                SourceEvent::Message { name, tag, message } => self.accept(&name, tag, &message, turn),
+                SourceEvent::Answered { request, refusal } => {
+                    self.routes.invalidate();
+                    match self.intake.answered(request, refusal) {
+                        Some(Step::Unsubscribe(pattern)) if self.copies(turn).doubt(pattern.cover()) => {
+                            self.request_audit()
+                        }
+                        Some(Step::Fence) => fenced = !self.intake.subscriptions.awaits_fence(),
+                        _ => {}
+                    }
+                }
+            }
+        }
+        self.events = events;
+        if self.messages_in > messages {
+            pace::record((self.messages_in - messages) as usize, (self.bytes_in - bytes) as usize);
+            self.intake.position += self.messages_in - messages;
+            if self.intake.link.get().is_some_and(|source| source.awaits_acknowledgement()) {
+                self.origins.push_back((turn.batch, Origin::Source(self.intake.position)));
+            }
+        }
+        match outcome {
+            Ok(more) if fenced => self.fenced(cx, turn) | more,
+            Ok(more) => more,
+            Err(error) => self.disconnect(cx, Some(error), turn),
+        }
+    }
+
+    /// Everything that was wanted is subscribed, and has sent its current values.
+    fn fenced(&mut self, cx: &mut Context<'_>, turn: Turn) -> bool {
+        self.audit_at = self.plan.source.kind.capabilities().retains.then(|| turn.now + REPLAY_GRACE);
+        let idle = self.intake.subscriptions.is_empty() && self.origins.is_empty();
+        let Some(source) = self.intake.link.get_mut().filter(|_| self.discarding.take_if(|asked| *asked).is_some())
+        else {
+            return false;
+        };
+        if !source.discard_inherited(idle) {
+            return false;
+        }
+        source.close(true);
+        let _ = source.flush(cx, false);
+        self.disconnect(cx, None, turn)
+    }
+
+    fn disconnect(&mut self, cx: &mut Context<'_>, error: Option<LinkError>, turn: Turn) -> bool {
+        self.intake.disconnect(cx, error);
+        self.origins.retain(|(_, origin)| !matches!(origin, Origin::Source(_)));
+        (self.audit_at, self.discarding) = (None, None);
+        self.routes.invalidate();
+        self.copies(turn).doubt(&Filter::branch(""));
+        true
+    }
+
+    fn accept(&mut self, name: &Bytes, tag: Tag, message: &Message, turn: Turn) {
+        self.messages_in += 1;
+        self.bytes_in += message.payload.len() as u64;
+        let Some(id) = self.routes.find(name, &self.targets) else {
+            warn!(
+                "{}: dropped a message on \"{}\", a name that is not UTF-8 or is too long",
+                self.plan.name,
+                name[..name.len().min(200)].escape_ascii()
+            );
+            return self
+                .targets
+                .iter_mut()
+                .for_each(|target| target.outlet.backlog.pass_over(Some(DropReason::InvalidName)));
+        };
+        let topic = self.routes.judge(id, &self.targets, &self.intake.subscriptions);
+        topic.last_at = turn.millis;
+        let is_stray = tag != 0 && topic.owner != Some(tag);
+        if is_stray
+            && self.routes.resumed
+            && let Some(filter) =
+                self.intake.link.get().and_then(|source| source.identify(tag, &self.routes.get(id).path))
+        {
+            self.intake.subscriptions.inherit(&filter.into());
+        }
+        let topic = self.routes.get(id);
+        let is_needed = message.role != Role::Event || topic.routes.iter().any(|route| route.wanted);
+        if (is_stray && topic.owner.is_some()) || !is_needed || message.has_crossed(&self.shared.identity.mark) {
+            self.targets.iter_mut().for_each(|target| target.outlet.backlog.pass_over(None));
+        } else if message.payload.len() > self.plan.source.max_message_bytes {
+            let reason = format!(
+                "it is larger than the source's `maximumMessageSize` of {} bytes",
+                self.plan.source.max_message_bytes
+            );
+            self.set_aside(id, message.clone(), DropReason::TooLarge, reason, turn);
+        } else {
+            self.process(id, message, is_stray, turn);
+        }
+    }
+
+    fn process(&mut self, id: usize, message: &Message, queued: bool, turn: Turn) {
+        let outputs = match &mut self.tables {
+            Some(tables) => tables.accept(&self.routes.get(id).path, message, turn),
+            None if self.plan.typing.changes_nothing() => return self.copies(turn).dispatch(id, message, queued),
+            None => vec![Ok(message.clone())],
+        };
+        self.convert(id, outputs, queued, turn);
+    }
+
+    fn convert(&mut self, id: usize, outputs: Outputs, queued: bool, turn: Turn) {
+        for output in outputs {
+            match output.and_then(|message| self.plan.typing.apply(&message).map_err(|reason| (message, reason))) {
+                Ok(message) => self.copies(turn).dispatch(id, &message, queued),
+                Err((message, reason)) => self.set_aside(id, message, DropReason::InvalidPayload, reason, turn),
+            }
+        }
+    }
+
+    fn set_aside(&mut self, id: usize, message: Message, kind: DropReason, reason: String, turn: Turn) {
+        let topic = self.routes.get(id);
+        for (route, target) in topic.routes.iter().zip(&mut self.targets) {
+            target.outlet.backlog.pass_over(route.wanted.then_some(kind));
+        }
+        let address = Arc::new(Address { path: topic.path.clone(), name: Bytes::new() });
+        self.aside.add(&Item::new(address, message, turn.batch, turn.millis), reason);
+    }
+
+    /// Lets held records and resent messages back in. Returns whether any came.
+    fn reenter(&mut self, cx: &mut Context<'_>, turn: Turn) -> bool {
+        let before = self.origins.len();
+        // Until demand is known again after a restart, held records would be filtered out as unwanted.
+        let demand_known = self.targets.iter().all(|target| target.demand.is_settled());
+        while demand_known && self.origins.len() - before < REENTRIES {
+            if let Some((table, address, outputs)) = self.tables.as_mut().and_then(|tables| tables.release(turn.now)) {
+                self.origins.push_back((turn.batch, Origin::Held(table)));
+                self.locate(&address)
+                    .into_iter()
+                    .zip([outputs])
+                    .for_each(|(id, outputs)| self.convert(id, outputs, false, turn));
+            } else if let Some((entry, item)) = self.aside.poll_resend(cx) {
+                self.origins.push_back((turn.batch, Origin::Aside(None, entry)));
+                self.locate(&item.address).into_iter().for_each(|id| self.process(id, &item.message, false, turn));
+            } else {
+                break;
+            }
+        }
+        for target in &mut self.targets {
+            if let Some((entry, item)) = target.outlet.aside.poll_resend(cx) {
+                self.origins.push_back((turn.batch, Origin::Aside(Some(target.plan.name.clone()), entry)));
+                target.outlet.backlog.push(Item::new(item.address, item.message, turn.batch, turn.millis));
+            }
+        }
+        self.origins.len() > before
+    }
+
+    fn locate(&mut self, address: &Address) -> Option<usize> {
+        self.routes
+            .find(&address.name, &self.targets)
+            .inspect(|id| _ = self.routes.judge(*id, &self.targets, &self.intake.subscriptions))
+    }
+
+    /// Tells the origins of every batch that all targets have confirmed or saved. Returns whether that frees anything.
+    fn acknowledge(&mut self) -> bool {
+        if self.origins.is_empty() {
+            return false;
+        }
+        let backlogs = || self.targets.iter().map(|target| &target.outlet.backlog);
+        // In a cluster another relay may have to carry on, and it cannot read this one's disk.
+        if !self.shared.acknowledge_from_disk && backlogs().any(|backlog| backlog.disk_bytes() > 0) {
+            return false;
+        }
+        let pending = backlogs().filter_map(Backlog::oldest_unsafe).map(|item| item.batch);
+        let asides = self
+            .targets
+            .iter()
+            .map(|target| &target.outlet.aside)
+            .chain([&self.aside])
+            .filter_map(Aside::oldest_unsafe_batch);
+        let downstream = pending.chain(asides).min().unwrap_or(u64::MAX);
+        let held = self
+            .tables
+            .iter()
+            .flat_map(Tables::backlogs)
+            .filter_map(Backlog::oldest_unsafe)
+            .map(|item| item.batch)
+            .min();
+        let (mut position, mut freed) = (None, false);
+        let mut index = 0;
+        while let Some((batch, origin)) = self.origins.get(index).filter(|(batch, _)| *batch < downstream) {
+            // A held record is older than the batch that releases it, so only the others wait for held ones.
+            if held.is_some_and(|held| held <= *batch) && !matches!(origin, Origin::Held(_)) {
+                index += 1;
+                continue;
+            }
+            match self.origins.remove(index).map(|(_, origin)| origin) {
+                Some(Origin::Source(count)) => position = Some(count),
+                Some(Origin::Held(table)) => self.tables.iter_mut().for_each(|tables| tables.settled(&table)),
+                Some(Origin::Aside(Some(name), entry)) => {
+                    self.targets
+                        .iter_mut()
+                        .filter(|target| target.plan.name == name)
+                        .for_each(|target| target.outlet.aside.resent(entry));
+                }
+                Some(Origin::Aside(None, entry)) => self.aside.resent(entry),
+                None => {}
+            }
+            freed |= position.is_none() || self.tables.is_some();
+        }
+        if let Some((source, count)) = self.intake.link.get_mut().zip(position) {
+            source.acknowledge(count);
+        }
+        freed
+    }
+}

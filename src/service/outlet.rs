@@ -1,0 +1,231 @@
+//! Empties one target's backlog into its sink, and deals with what the target refuses.
+
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use tracing::warn;
+
+use super::{Link, Shared, Turn};
+use crate::config::TargetPlan;
+use crate::connector::{Board, LinkError, Linked, Refusal, Sink, SinkEvent, Writing};
+use crate::delivery::{Aside, Backlog, DropReason, Item};
+use crate::topic::Role;
+
+/// When no acknowledgement waits for them, confirmations are asked for no more often than this.
+const FENCE_INTERVAL: Duration = Duration::from_millis(20);
+/// A message that a target has not confirmed in this time goes to disk, so that its source can be acknowledged.
+pub(super) const OVERDUE_MS: u64 = 1000;
+
+/// What the rest of the target needs to hear of.
+#[derive(Default)]
+pub(super) struct Tidings {
+    /// A new connection, to a server that may have lost the values it was given.
+    pub values_lost: bool,
+    /// Copies that an earlier run made, or left in the spool.
+    pub leftovers: Vec<Arc<str>>,
+    pub leftovers_listed: bool,
+}
+
+pub(super) struct Outlet {
+    pub link: Link<Box<dyn Sink>>,
+    pub backlog: Backlog,
+    pub aside: Aside,
+    pub tidings: Tidings,
+    pub flushed: bool,
+    plan: Arc<TargetPlan>,
+    label: String,
+    writing: Writing,
+    events: Vec<SinkEvent>,
+    denied: Vec<(Bytes, String)>,
+    /// After a temporary refusal: until when nothing is sent, and why.
+    pause: Option<(Instant, String)>,
+    /// This many messages go one at a time, to find the one that the server closes the link over.
+    suspects: usize,
+    /// How many messages from an earlier run's spool have yet to be sent.
+    inherited: usize,
+    progressed: Instant,
+    fenced: Instant,
+}
+
+impl Outlet {
+    pub async fn open(shared: &Shared, label: String, plan: Arc<TargetPlan>, writing: Writing) -> Self {
+        let (naming, store) = (plan.endpoint.naming(), &shared.store);
+        let backlog =
+            Backlog::open(store.clone(), format!("backlog/{label}").into(), naming, plan.limits.clone()).await;
+        Self {
+            link: Link::new(shared.dial(&plan.endpoint, label.clone()), "target"),
+            aside: Aside::open(store.clone(), format!("aside/{label}").into(), naming).await,
+            inherited: if writing.leftovers.is_empty() { 0 } else { backlog.pending() },
+            tidings: Tidings::default(),
+            flushed: true,
+            events: Vec::new(),
+            denied: Vec::new(),
+            pause: None,
+            suspects: 0,
+            progressed: Instant::now(),
+            fenced: Instant::now(),
+            backlog,
+            plan,
+            label,
+            writing,
+        }
+    }
+
+    pub fn has_sent_inherited(&self) -> bool {
+        self.inherited == 0
+    }
+
+    /// Why the target takes nothing although it is connected.
+    pub fn blocked(&self) -> Option<String> {
+        let refusing = self.pause.as_ref().map(|(_, reason)| format!("it refuses messages: {reason}"));
+        self.link.get()?.blocked().map(String::from).or(refusing)
+    }
+
+    /// Connects, and takes in the target's answers. Returns whether more may be ready at once.
+    pub fn receive(&mut self, cx: &mut Context<'_>, board: Option<&Board>, turn: Turn) -> bool {
+        let connector = self.plan.endpoint.kind.connector();
+        if let Poll::Ready(Ok(())) = self.link.poll(cx, |dial| connector.sink(dial, self.writing.clone())) {
+            self.tidings.values_lost |=
+                self.link.connects > 1 && self.link.get().is_some_and(|sink| !sink.kept_values());
+            self.progressed = turn.now;
+        }
+        let Some(sink) = self.link.get_mut() else { return false };
+        let mut events = std::mem::take(&mut self.events);
+        let outcome = sink.read(cx, &mut events);
+        let mut last = None;
+        for event in events.drain(..) {
+            match event {
+                SinkEvent::Confirmed(count) => (0..count).for_each(|_| last = self.land(None, turn)),
+                SinkEvent::Refused(refusal) => last = self.land(Some(refusal), turn),
+                SinkEvent::Denied { name, reason } => self.denied.push((name, reason)),
+                SinkEvent::Unheard => {
+                    if let Some((board, item)) =
+                        board.zip(last.as_ref().filter(|item| item.message.role != Role::Removal))
+                    {
+                        board.note_unheard(
+                            &item.address.path,
+                            Duration::from_millis(turn.millis.saturating_sub(item.at) + 1),
+                        );
+                    }
+                }
+                SinkEvent::Leftover(path) => self.tidings.leftovers.push(path.into()),
+                SinkEvent::LeftoversListed => {
+                    self.tidings.leftovers_listed |= !std::mem::take(&mut self.writing.leftovers).is_empty()
+                }
+            }
+        }
+        self.events = events;
+        outcome.unwrap_or_else(|error| self.fail(cx, error, turn))
+    }
+
+    /// Writes what waits. With `urgent`, an acknowledgement depends on it. Returns whether to call again at once.
+    pub fn send(&mut self, cx: &mut Context<'_>, urgent: bool, turn: Turn) -> bool {
+        self.try_send(cx, urgent, turn).unwrap_or_else(|error| self.fail(cx, error, turn))
+    }
+
+    fn try_send(&mut self, cx: &mut Context<'_>, urgent: bool, turn: Turn) -> Linked<bool> {
+        if self.backlog.in_flight() == 0 {
+            self.progressed = turn.now;
+            self.pause.take_if(|(until, _)| *until <= turn.now);
+        }
+        let mut filled = false;
+        while let Some(sink) = self
+            .link
+            .get_mut()
+            .filter(|_| self.pause.is_none() && (self.suspects == 0 || self.backlog.in_flight() == 0))
+        {
+            filled = !sink.has_room();
+            let Some(item) = (!filled).then(|| self.backlog.take()).flatten() else { break };
+            if self.inherited > 0 {
+                self.inherited -= 1;
+                self.tidings.leftovers.extend((item.message.role == Role::Value).then(|| item.address.path.clone()));
+            }
+            let limit = self.plan.endpoint.max_message_bytes;
+            let written = match () {
+                () if item.message.has_expired() => {
+                    self.backlog.counters.count_drop(DropReason::Expired, 1);
+                    continue;
+                }
+                () if item.address.name.is_empty() => Err(Refusal::InvalidName),
+                () if item.message.payload.len() > limit => Err(Refusal::TooLarge { limit }),
+                () => sink.write(&item.address, &item.message),
+            };
+            match written {
+                Ok(()) => self.backlog.sent(item),
+                Err(refusal) => self.refused(item, refusal, turn),
+            }
+        }
+        let Some(sink) = self.link.get_mut() else { return Ok(false) };
+        if urgent || self.suspects > 0 || self.backlog.is_flight_heavy() || turn.now - self.fenced >= FENCE_INTERVAL {
+            sink.fence();
+            self.fenced = turn.now;
+        }
+        self.flushed = sink.flush(cx, true)?;
+        if !self.flushed || sink.blocked().is_some() {
+            self.progressed = turn.now;
+        }
+        // The link answers its heartbeats, but a confirmation has gone missing. Sending again is the only way on.
+        let patience = (self.plan.endpoint.heartbeat * 2).max(Duration::from_secs(2));
+        if turn.now - self.progressed > patience {
+            return Err(LinkError::Down(format!("no message has been confirmed for {patience:?}")));
+        }
+        Ok(filled && sink.has_room())
+    }
+
+    /// The oldest message in flight has been answered for. Returns it if it was delivered.
+    fn land(&mut self, refusal: Option<Refusal>, turn: Turn) -> Option<Item> {
+        let item = self.backlog.land()?;
+        (self.progressed, self.suspects) = (turn.now, self.suspects.saturating_sub(1));
+        let denial =
+            self.denied.iter().position(|(name, _)| *name == item.address.name).map(|at| self.denied.remove(at).1);
+        if let Some(refusal) = refusal.or(denial.map(Refusal::Permanent)) {
+            self.refused(item, refusal, turn);
+            return None;
+        }
+        self.backlog.counters.delivered += 1;
+        self.backlog.counters.delivered_bytes += item.message.payload.len() as u64;
+        Some(item)
+    }
+
+    fn refused(&mut self, mut item: Item, refusal: Refusal, turn: Turn) {
+        let (kind, reason) = match refusal {
+            Refusal::Temporary(reason) if item.refusals < self.plan.retries => {
+                if self.pause.is_none() {
+                    warn!("{}: {reason}; trying again in {:?}", self.label, self.plan.retry_interval);
+                }
+                item.refusals += 1;
+                self.pause = Some((turn.now + self.plan.retry_interval, reason));
+                return self.backlog.retry(item);
+            }
+            Refusal::InvalidName => {
+                warn!(
+                    "{}: dropped a message on {:?}, a name that the target cannot take",
+                    self.label, item.address.path
+                );
+                return self.backlog.counters.count_drop(DropReason::InvalidName, 1);
+            }
+            Refusal::TooLarge { limit } => (
+                DropReason::TooLarge,
+                format!("with its name and headers it is larger than the target's limit of {limit} bytes"),
+            ),
+            Refusal::Permanent(reason) | Refusal::Temporary(reason) => (DropReason::Refused, reason),
+        };
+        self.backlog.counters.count_drop(kind, 1);
+        self.aside.add(&item, reason);
+    }
+
+    fn fail(&mut self, cx: &mut Context<'_>, error: LinkError, turn: Turn) -> bool {
+        match (&error, self.backlog.in_flight()) {
+            (LinkError::Poisoned(reason), 1) => drop(self.land(Some(Refusal::Permanent(reason.clone())), turn)),
+            (LinkError::Poisoned(_), in_flight) => self.suspects = in_flight,
+            _ => {}
+        }
+        self.backlog.rewind();
+        self.denied.clear();
+        self.flushed = true;
+        self.link.fail(cx, error);
+        true
+    }
+}

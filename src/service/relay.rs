@@ -1,0 +1,400 @@
+//! The set of services, moved toward what the plan, the pauses and the cluster ask for.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::File;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use futures::future::join_all;
+use parking_lot::Mutex;
+use tokio::sync::{mpsc, oneshot};
+use tokio::task::JoinHandle;
+use tokio::time::timeout;
+use tracing::{error, info, warn};
+
+use super::leases::Leases;
+use super::task::{self, Command, Stop};
+use super::{
+    AsideAction, AsideOutcome, Explanation, Finding, Lease, LeaseRequest, ServiceReport, Shared, State, Tenure,
+    identity, why,
+};
+use crate::config::{Plan, ServicePlan};
+use crate::connector::{Dial, Endpoint};
+use crate::server::Server;
+use crate::store::Store;
+
+/// A service that does not answer in this time is reported as stuck.
+const ANSWER_TIME: Duration = Duration::from_secs(2);
+
+#[derive(Debug, thiserror::Error)]
+pub enum ControlError {
+    #[error("{0}")]
+    NotFound(String),
+    /// Not possible in the relay's present state or mode.
+    #[error("{0}")]
+    Conflict(String),
+    #[error("{0}")]
+    Invalid(String),
+}
+
+struct Running {
+    plan: Arc<ServicePlan>,
+    commands: mpsc::Sender<Command>,
+    task: JoinHandle<ServiceReport>,
+}
+
+struct Entry {
+    plan: Arc<ServicePlan>,
+    paused: bool,
+    /// Set while the service runs and answers.
+    commands: Option<mpsc::Sender<Command>>,
+    /// What it said when it last stopped.
+    last_report: Option<ServiceReport>,
+}
+
+#[derive(Default)]
+struct Wishes {
+    entries: BTreeMap<String, Entry>,
+    /// In a cluster: the services that this relay is to run, and who runs the others.
+    assignment: Option<(BTreeSet<String>, BTreeMap<String, String>)>,
+    closing: bool,
+}
+
+pub struct Relay {
+    shared: Arc<Shared>,
+    is_static: bool,
+    wishes: Mutex<Wishes>,
+    /// Locked for the whole of a change, so that changes happen one after another.
+    running: tokio::sync::Mutex<BTreeMap<String, Running>>,
+    leases: Mutex<Leases>,
+    _identity_lock: Option<File>,
+}
+
+impl Wishes {
+    fn is_assigned(&self, name: &str) -> bool {
+        self.assignment.as_ref().is_none_or(|(own, _)| own.contains(name))
+    }
+
+    /// How to stop a running service, if it must stop.
+    fn verdict(&self, running: &ServicePlan) -> Option<Stop> {
+        let Some(entry) = self.entries.get(&running.name) else { return Some(Stop::Forget) };
+        let on_demand = running.targets.iter().all(|target| target.on_demand.is_some());
+        match () {
+            () if entry.paused => Some(if on_demand { Stop::Forget } else { Stop::Suspend }),
+            () if self.assignment.is_some() && (self.closing || !self.is_assigned(&running.name)) => {
+                Some(Stop::HandOver)
+            }
+            () if !entry.plan.source.is_same_server(&running.source) || entry.plan.reading != running.reading => {
+                Some(Stop::Forget)
+            }
+            () => (self.closing || !entry.plan.has_same_intake(running)).then_some(Stop::Suspend),
+        }
+    }
+
+    /// Why a service is not running here, if it is not meant to be.
+    fn absence(&self, entry: &Entry) -> Option<(State, String)> {
+        let name = &entry.plan.name;
+        match self.assignment.as_ref().filter(|_| !self.is_assigned(name)).map(|(_, holders)| holders.get(name)) {
+            _ if entry.paused => Some((State::Paused, "the service is paused".into())),
+            Some(Some(holder)) => Some((State::Standby, format!("the service runs on relay {holder}"))),
+            Some(None) => Some((State::Down, "no relay of the cluster is known to run the service".into())),
+            None => None,
+        }
+    }
+}
+
+impl Relay {
+    pub async fn start(plan: &Plan, embedded: Option<Server>, store: Store) -> Arc<Self> {
+        let (identity, lock) = identity::establish(plan);
+        for (queue, catalog) in store.catalogs("backlog/").await {
+            let known = |service: &Arc<ServicePlan>| {
+                service.targets.iter().any(|target| queue == format!("backlog/{}/{}", service.name, target.name))
+            };
+            if !catalog.records.is_empty() && !plan.services.iter().any(known) {
+                warn!(
+                    "{} holds undelivered messages in `{queue}`; they are kept until a service and target of those names return",
+                    store.directory().display()
+                );
+            }
+        }
+        let shared = Shared {
+            identity: Arc::new(identity),
+            observers: Default::default(),
+            tenure: if plan.cluster.is_some() { Tenure::lapsed() } else { Tenure::default() },
+            acknowledge_from_disk: plan.cluster.as_ref().is_none_or(|cluster| cluster.acknowledge_from_disk),
+            embedded,
+            store,
+        };
+        let wishes =
+            Mutex::new(Wishes { assignment: plan.cluster.as_ref().map(|_| Default::default()), ..Wishes::default() });
+        let (running, leases) = Default::default();
+        let relay = Arc::new(Self {
+            shared: Arc::new(shared),
+            is_static: plan.is_static,
+            wishes,
+            running,
+            leases,
+            _identity_lock: lock,
+        });
+        relay.apply(&plan.services).await;
+        relay
+    }
+
+    /// Services that are the same as before are not touched.
+    pub async fn apply(&self, services: &[Arc<ServicePlan>]) {
+        {
+            let entries = &mut self.wishes.lock().entries;
+            let mut old = std::mem::take(entries);
+            for plan in services {
+                let mut entry = old.remove(&plan.name).unwrap_or(Entry {
+                    plan: plan.clone(),
+                    paused: plan.paused,
+                    commands: None,
+                    last_report: None,
+                });
+                // A pause made at run time outlasts a reload, unless the file's `state` has changed.
+                if entry.plan.paused != plan.paused {
+                    entry.paused = plan.paused;
+                }
+                entries.insert(plan.name.clone(), Entry { plan: plan.clone(), ..entry });
+            }
+        }
+        self.reconcile().await;
+    }
+
+    pub async fn set_paused(&self, name: &str, paused: bool) -> Result<(), ControlError> {
+        {
+            let mut wishes = self.wishes.lock();
+            let absence = wishes.entries.get(name).and_then(|entry| wishes.absence(entry));
+            let entry = wishes
+                .entries
+                .get_mut(name)
+                .ok_or_else(|| ControlError::NotFound(format!("there is no service named `{name}`")))?;
+            match absence {
+                _ if self.is_static => {
+                    return Err(ControlError::Conflict(
+                        "`global.framework.mode` is STATIC, which forbids changes".into(),
+                    ));
+                }
+                Some((State::Standby, elsewhere)) => {
+                    return Err(ControlError::Conflict(format!("{elsewhere}; ask that one")));
+                }
+                _ => entry.paused = paused,
+            }
+        }
+        info!("{name}: {}", if paused { "paused" } else { "resumed" });
+        self.reconcile().await;
+        Ok(())
+    }
+
+    pub async fn shut_down(&self) {
+        self.wishes.lock().closing = true;
+        self.reconcile().await;
+    }
+
+    /// Expires leases, and restarts what should be running and is not. Call it a few times a second.
+    pub async fn maintain(&self) {
+        let leases = self.leases.lock().take_change();
+        if let Some(leases) = leases {
+            let senders: Vec<_> =
+                self.wishes.lock().entries.values().filter_map(|entry| entry.commands.clone()).collect();
+            join_all(senders.iter().map(|commands| commands.send(Command::Leases(leases.clone())))).await;
+        }
+        self.reconcile().await;
+    }
+
+    async fn reconcile(&self) {
+        let mut running = self.running.lock().await;
+        let stopping: Vec<_> = {
+            let wishes = self.wishes.lock();
+            let ending = running
+                .extract_if(.., |_, service| service.task.is_finished() || wishes.verdict(&service.plan).is_some());
+            ending.map(|(name, service)| (name, wishes.verdict(&service.plan), service)).collect()
+        };
+        join_all(stopping.into_iter().map(|(name, stop, service)| async move {
+            self.wishes.lock().entries.entry(name.clone()).and_modify(|entry| entry.commands = None);
+            let _ = service.commands.send(Command::Stop(stop.unwrap_or(Stop::Suspend))).await;
+            let report = service
+                .task
+                .await
+                .inspect_err(|failure| error!("{name}: the service failed, and is started again: {failure}"));
+            self.wishes.lock().entries.entry(name).and_modify(|entry| entry.last_report = report.ok());
+        }))
+        .await;
+        for (commands, plan) in self.start_missing(&mut running) {
+            let _ = commands.send(Command::Retarget(plan)).await;
+        }
+    }
+
+    /// Returns the running services whose plan has changed.
+    fn start_missing(&self, running: &mut BTreeMap<String, Running>) -> Vec<(mpsc::Sender<Command>, Arc<ServicePlan>)> {
+        let mut wishes = self.wishes.lock();
+        let Some(term) = self.shared.tenure.term(Instant::now()).filter(|_| !wishes.closing) else { return Vec::new() };
+        let Wishes { entries, assignment, .. } = &mut *wishes;
+        let mut changed = Vec::new();
+        for (name, entry) in entries
+            .iter_mut()
+            .filter(|(name, entry)| !entry.paused && assignment.as_ref().is_none_or(|(own, _)| own.contains(*name)))
+        {
+            match running.get_mut(name) {
+                Some(service)
+                    if Arc::ptr_eq(&service.plan, &entry.plan) || !service.plan.has_same_intake(&entry.plan) => {}
+                Some(service) => {
+                    service.plan = entry.plan.clone();
+                    changed.push((service.commands.clone(), entry.plan.clone()));
+                }
+                None => {
+                    let (commands, inbox) = mpsc::channel(64);
+                    let task = tokio::spawn(task::run(
+                        self.shared.clone(),
+                        entry.plan.clone(),
+                        self.leases.lock().current(),
+                        term,
+                        inbox,
+                    ));
+                    entry.commands = Some(commands.clone());
+                    running.insert(name.clone(), Running { plan: entry.plan.clone(), commands, task });
+                }
+            }
+        }
+        changed
+    }
+
+    /// Asks every service that runs. For one that does not, `otherwise` gets its entry, its state and the reason.
+    async fn ask<T>(
+        &self,
+        command: impl Fn(oneshot::Sender<T>) -> Command,
+        otherwise: impl Fn(&Entry, State, String) -> T,
+    ) -> Vec<T> {
+        let senders: Vec<_> =
+            self.wishes.lock().entries.iter().map(|(name, entry)| (name.clone(), entry.commands.clone())).collect();
+        let answers = senders.into_iter().map(|(name, commands)| {
+            let (answer, reply) = oneshot::channel();
+            let command = command(answer);
+            let exchange = async move {
+                commands?.send(command).await.ok()?;
+                reply.await.ok()
+            };
+            async move { (name, timeout(ANSWER_TIME, exchange).await.ok().flatten()) }
+        });
+        let answers = join_all(answers).await;
+        let wishes = self.wishes.lock();
+        let stand_in = |name: &str| {
+            let entry = wishes.entries.get(name)?;
+            let (state, reason) =
+                wishes.absence(entry).unwrap_or((State::Down, "the service is starting, stopping or stuck".into()));
+            Some(otherwise(entry, state, reason))
+        };
+        answers.into_iter().filter_map(|(name, answer)| answer.or_else(|| stand_in(&name))).collect()
+    }
+
+    pub async fn reports(&self) -> Vec<ServiceReport> {
+        let stand_in = |entry: &Entry, state, reason| {
+            let mut report = ServiceReport { state, reasons: vec![reason], ..ServiceReport::outline(&entry.plan) };
+            for last in entry.last_report.iter().flat_map(|last| &last.targets) {
+                if let Some(target) = report.targets.iter_mut().find(|target| target.name == last.name) {
+                    (target.counters, target.pending, target.disk_bytes) =
+                        (last.counters.clone(), last.pending, last.disk_bytes);
+                }
+            }
+            report
+        };
+        self.ask(Command::Report, stand_in).await
+    }
+
+    pub async fn why(&self, topic: &str) -> Vec<Explanation> {
+        let stand_in = |entry: &Entry, _, reason: String| {
+            let concerned = entry.plan.targets.iter().filter(|target| why::concerns(&entry.plan, target, topic));
+            let steps = vec![Finding { ok: false, text: reason }];
+            concerned
+                .map(|target| Explanation {
+                    service: entry.plan.name.clone(),
+                    target: target.name.clone(),
+                    steps: steps.clone(),
+                })
+                .collect()
+        };
+        self.ask(|answer| Command::Why(topic.into(), answer), stand_in).await.concat()
+    }
+
+    /// Without a service, lists them all. An `id` needs the `target` that it was listed under.
+    pub async fn aside(
+        &self,
+        action: AsideAction,
+        service: Option<&str>,
+        target: Option<String>,
+        id: Option<u64>,
+    ) -> Result<Vec<AsideOutcome>, ControlError> {
+        let Some(name) = service else {
+            return Ok(self
+                .ask(
+                    |answer| Command::Aside { action: AsideAction::List, target: None, id: None, answer },
+                    |_, _, _| Vec::new(),
+                )
+                .await
+                .concat());
+        };
+        let commands = self.wishes.lock().entries.get(name).map(|entry| entry.commands.clone());
+        let commands = commands.ok_or_else(|| ControlError::NotFound(format!("there is no service named `{name}`")))?;
+        let (answer, reply) = oneshot::channel();
+        let stopped = || ControlError::Conflict(format!("`{name}` is not running here; resume it first"));
+        commands
+            .ok_or_else(stopped)?
+            .send(Command::Aside { action, target, id, answer })
+            .await
+            .map_err(|_| stopped())?;
+        reply.await.map_err(|_| stopped())
+    }
+
+    /// Returns the services that the lease concerns, and how long it lasts.
+    pub async fn put_lease(&self, name: &str, request: LeaseRequest) -> Result<(Vec<String>, Duration), ControlError> {
+        let lease = Lease {
+            selector: request.selector.parse().map_err(ControlError::Invalid)?,
+            service: request.service,
+            target: request.target,
+        };
+        let concerns = |entry: &&Entry| entry.plan.targets.iter().any(|target| lease.concerns(&entry.plan, target));
+        let services: Vec<String> =
+            self.wishes.lock().entries.values().filter(concerns).map(|entry| entry.plan.name.clone()).collect();
+        if services.is_empty() {
+            return Err(ControlError::Invalid("no on-demand service has this selector in its trigger branch; check `selector`, `service` and `target`".into()));
+        }
+        let ttl = self.leases.lock().put(name, lease, request.ttl_ms).map_err(ControlError::Invalid)?;
+        self.maintain().await;
+        Ok((services, ttl))
+    }
+
+    pub async fn remove_lease(&self, name: &str) -> Result<(), ControlError> {
+        let found = self.leases.lock().remove(name);
+        self.maintain().await;
+        found.then_some(()).ok_or_else(|| ControlError::NotFound(format!("there is no lease named `{name}`")))
+    }
+
+    /// Each lease with its name and the time that it has left.
+    pub fn leases(&self) -> Vec<(String, Arc<Lease>, Duration)> {
+        self.leases
+            .lock()
+            .list()
+            .map(|(name, (lease, expires))| (name.clone(), lease.clone(), *expires - Instant::now()))
+            .collect()
+    }
+
+    pub fn dial(&self, endpoint: &Arc<Endpoint>, user: &str) -> Dial {
+        self.shared.dial(endpoint, user.into())
+    }
+
+    pub fn tenure(&self) -> &Tenure {
+        &self.shared.tenure
+    }
+
+    /// The services that this relay could run, and those that it has not finished running.
+    pub fn offers(&self) -> (BTreeSet<String>, Option<BTreeSet<String>>) {
+        let offers = self.wishes.lock().entries.keys().cloned().collect();
+        (offers, self.running.try_lock().ok().map(|running| running.keys().cloned().collect()))
+    }
+
+    /// Takes effect at the next [`Self::maintain`].
+    pub fn assign(&self, own: BTreeSet<String>, holders: BTreeMap<String, String>) {
+        self.wishes.lock().assignment = Some((own, holders));
+    }
+}

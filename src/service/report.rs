@@ -1,0 +1,129 @@
+//! What a service says about itself. These types are the admin API's JSON.
+
+use serde::{Deserialize, Serialize};
+
+use crate::config::ServicePlan;
+use crate::delivery::{AsideEntry, Counters};
+
+/// Upper bounds, in seconds, for the time from new demand to its first value.
+pub const FIRST_VALUE_BUCKETS: [f64; 10] = [0.001, 0.0025, 0.005, 0.01, 0.025, 0.1, 0.25, 1.0, 5.0, 30.0];
+/// How many patterns a report lists.
+pub(super) const SAMPLE: usize = 100;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum State {
+    /// Ready, and nothing is wanted.
+    Idle,
+    Streaming,
+    /// Delivering, but not everything.
+    Degraded,
+    /// It cannot deliver to some target.
+    #[default]
+    Down,
+    Paused,
+    /// Another relay of the cluster runs it.
+    Standby,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct ServiceReport {
+    pub name: String,
+    pub description: String,
+    pub state: State,
+    /// Why it is down or degraded.
+    pub reasons: Vec<String>,
+    pub last_error: Option<String>,
+    pub source: String,
+    pub source_connected: bool,
+    pub source_reconnects: u64,
+    pub messages_in: u64,
+    pub bytes_in: u64,
+    pub subscription_count: usize,
+    /// The first of the source subscriptions.
+    pub subscriptions: Vec<String>,
+    /// Records that wait for a schema.
+    pub held: usize,
+    /// `INSTANCE/TABLE.FIELD` for each field that its schema lacks.
+    pub drift: Vec<String>,
+    pub set_aside: usize,
+    pub targets: Vec<TargetReport>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct TargetReport {
+    pub name: String,
+    pub server: String,
+    pub connected: bool,
+    pub reconnects: u64,
+    /// Why it takes nothing at the moment, though connected, or why the source waits for it.
+    pub blocked: Option<String>,
+    #[serde(flatten)]
+    pub counters: Counters,
+    pub pending: usize,
+    pub memory_bytes: usize,
+    pub disk_bytes: u64,
+    pub oldest_pending_ms: u64,
+    /// The branch in which subscriptions are demand. `None` if the service streams from the start.
+    pub trigger: Option<String>,
+    pub wanted_count: usize,
+    /// The first of the patterns that subscribers hold.
+    pub wanted: Vec<String>,
+    /// Why there may be subscribers that the relay cannot name.
+    pub demand_unknown: Option<String>,
+    /// Counts for each of [`FIRST_VALUE_BUCKETS`] and beyond.
+    pub first_value_counts: [u64; FIRST_VALUE_BUCKETS.len() + 1],
+    pub first_value_seconds: f64,
+}
+
+impl ServiceReport {
+    /// All that can be said of a service that is not running.
+    pub(super) fn outline(plan: &ServicePlan) -> Self {
+        let targets = plan.targets.iter().map(|target| TargetReport {
+            name: target.name.clone(),
+            server: target.label(),
+            trigger: target.on_demand.as_ref().map(|rules| format!("{}/", rules.trigger.prefix())),
+            ..TargetReport::default()
+        });
+        Self {
+            name: plan.name.clone(),
+            description: plan.description.clone(),
+            source: plan.source_label(),
+            targets: targets.collect(),
+            ..Self::default()
+        }
+    }
+}
+
+/// The chain from a topic's source to one target, as far as its first broken link.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Explanation {
+    pub service: String,
+    pub target: String,
+    pub steps: Vec<Finding>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Finding {
+    pub ok: bool,
+    pub text: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum AsideAction {
+    List,
+    Resend,
+    Discard,
+}
+
+/// The messages that an action applied to. `target` is `None` for those that failed before the fanout.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct AsideOutcome {
+    pub service: String,
+    pub target: Option<String>,
+    #[serde(flatten)]
+    pub entry: AsideEntry,
+}

@@ -1,0 +1,319 @@
+//! The schemas that one service uses. While a table has none, its records wait in a backlog and the others flow.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::{Duration, Instant, SystemTime};
+
+use futures::FutureExt;
+use futures::future::BoxFuture;
+use tracing::{info, warn};
+
+use super::Turn;
+use super::outlet::OVERDUE_MS;
+use crate::delivery::{Backlog, Item, Limits, WhenFull};
+use crate::payload::schema::{self, FetchError, Misfit, Settings, TableId, type_records};
+use crate::store::Store;
+use crate::topic::{Address, Message, Naming, Role, TopicType};
+
+const MAX_TABLES: usize = 10_000;
+const MAX_DRIFT: usize = 1_000;
+const FILE_CHECK: Duration = Duration::from_millis(500);
+const LONGEST_RETRY: Duration = Duration::from_secs(60);
+/// New fields may cause this many fetches of one table in a minute.
+const REFRESHES: usize = 10;
+
+type Fetch = BoxFuture<'static, Result<(schema::Table, Vec<u8>), Box<FetchError>>>;
+/// Typed messages, and what must be set aside, with the reason.
+pub(super) type Outputs = Vec<Result<Message, (Message, String)>>;
+
+struct Table {
+    schema: Option<schema::Table>,
+    held: Backlog,
+    /// Why it has no schema.
+    problem: Option<String>,
+    drift: BTreeSet<String>,
+    /// When to fetch, and whether records wait for that.
+    fetch: Option<(Instant, bool)>,
+    retry_pause: Duration,
+    /// Records that arrived before this are no reason to fetch again.
+    fetched_at: u64,
+    refreshes: Vec<Instant>,
+    file_time: Option<SystemTime>,
+}
+
+pub(super) struct Tables {
+    settings: Arc<Settings>,
+    store: Store,
+    service: String,
+    naming: Naming,
+    tables: BTreeMap<TableId, Table>,
+    /// The tables that hold records or are to be fetched.
+    busy: BTreeSet<TableId>,
+    /// One at a time for each instance, so that a bad login is tried once and not once a table.
+    fetches: BTreeMap<String, (TableId, Fetch)>,
+    pauses: BTreeMap<String, (Instant, String)>,
+    checked: Instant,
+}
+
+impl Table {
+    fn usable(&self) -> Option<&schema::Table> {
+        self.schema.as_ref().filter(|_| !matches!(self.fetch, Some((_, true))))
+    }
+
+    /// `None` if the record has to wait.
+    fn convert(&mut self, id: &TableId, may_fetch: bool, message: &Message, at: u64, now: Instant) -> Option<Outputs> {
+        let schema = self.usable()?;
+        if message.role == Role::Removal {
+            return Some(vec![Ok(message.clone())]);
+        }
+        let typed = match type_records(schema, &message.payload) {
+            Ok(typed) => typed,
+            Err(reason) => return Some(vec![Err((message.clone(), format!("table `{}`: {reason}", id.table())))]),
+        };
+        let mut new = typed
+            .drift
+            .into_iter()
+            .filter(|field| !self.drift.contains(field))
+            .take(MAX_DRIFT - self.drift.len())
+            .collect::<Vec<_>>();
+        if !new.is_empty() {
+            self.refreshes.retain(|then| now - *then < Duration::from_secs(60));
+            if may_fetch && at > self.fetched_at && self.refreshes.len() < REFRESHES {
+                self.refreshes.push(now);
+                self.fetch = Some((now, true));
+                return None;
+            }
+            new.dedup();
+            warn!("schema drift: `{id}` has no column for {}; passing the values through as they are", new.join(", "));
+            self.drift.extend(new);
+        }
+        let with = |payload: Vec<u8>, topic_type| Message { payload: payload.into(), topic_type, ..message.clone() };
+        let output = |record: Result<Vec<u8>, Misfit>| {
+            record
+                .map(|json| with(json, Some(TopicType::Json)))
+                .map_err(|misfit| (with(misfit.record.into(), None), misfit.reason))
+        };
+        Some(typed.records.into_iter().map(output).collect())
+    }
+
+    fn adopt(&mut self, id: &TableId, schema: schema::Table) {
+        if self.problem.take().is_some() {
+            info!("the schema of `{id}` is here, and its {} held records follow", self.held.pending());
+        }
+        self.drift.retain(|field| !schema.has_column(field));
+        self.schema = Some(schema);
+    }
+
+    /// Reads the file if it has changed. A schema that is in use stays in use if the file goes bad.
+    fn check_file(&mut self, id: &TableId, settings: &Settings, fetch_failure: Option<&str>) {
+        let time = settings.cache.file(id).metadata().and_then(|file| file.modified()).ok();
+        if self.schema.is_some() && std::mem::replace(&mut self.file_time, time) == time {
+            return;
+        }
+        self.file_time = time;
+        match settings.cache.load(id) {
+            Ok(schema) => self.adopt(id, schema),
+            Err(error) if self.schema.is_some() => warn!("{error}; going on with the schema read earlier"),
+            Err(_) if !settings.use_cache && fetch_failure.is_none() => {}
+            Err(error) => {
+                let problem = fetch_failure.map_or(error.to_string(), |failure| format!("{failure}; and {error}"));
+                if self.problem.replace(problem.clone()).as_ref() != Some(&problem) {
+                    warn!("records of `{id}` are held: {problem}");
+                }
+            }
+        }
+    }
+}
+
+impl Tables {
+    pub async fn open(settings: Arc<Settings>, store: Store, service: &str, naming: Naming) -> Self {
+        let (tables, busy, fetches, pauses) = Default::default();
+        let mut this = Self {
+            settings,
+            store,
+            service: service.into(),
+            naming,
+            tables,
+            busy,
+            fetches,
+            pauses,
+            checked: Instant::now(),
+        };
+        let prefix = format!("held/{service}/");
+        for queue in this.store.catalogs(&prefix).await.into_keys() {
+            let Some(Ok(id)) =
+                queue[prefix.len()..].split_once('/').map(|(instance, table)| TableId::new(instance, table))
+            else {
+                continue;
+            };
+            let held = Backlog::open(this.store.clone(), queue.into(), naming, this.limits()).await;
+            this.add(id, held);
+        }
+        this
+    }
+
+    fn limits(&self) -> Limits {
+        let (memory_bytes, disk_bytes) = (4 << 20, self.settings.max_held_bytes);
+        Limits {
+            memory_bytes,
+            memory_messages: usize::MAX,
+            disk_bytes,
+            when_full: WhenFull::Block,
+            skip_to_newest: false,
+        }
+    }
+
+    fn add(&mut self, id: TableId, held: Backlog) {
+        let fetch = (!self.settings.use_cache).then(|| (Instant::now(), true));
+        let (schema, problem, drift, refreshes, file_time) = Default::default();
+        let mut table = Table {
+            schema,
+            held,
+            problem,
+            drift,
+            fetch,
+            retry_pause: Duration::from_secs(1),
+            fetched_at: 0,
+            refreshes,
+            file_time,
+        };
+        table.check_file(&id, &self.settings, None);
+        self.busy.insert(id.clone());
+        self.tables.insert(id, table);
+    }
+
+    /// Types a message, or holds it and returns nothing.
+    pub fn accept(&mut self, path: &Arc<str>, message: &Message, turn: Turn) -> Outputs {
+        let id = self.settings.table_of(path).and_then(|id| match () {
+            () if !self.settings.use_cache && !self.settings.instances.contains_key(id.instance()) => {
+                Err(format!("the instance `{}` is not in `schema.instances`", id.instance()))
+            }
+            () if self.tables.len() >= MAX_TABLES && !self.tables.contains_key(&id) => {
+                Err(format!("the service has its limit of {MAX_TABLES} tables"))
+            }
+            () => Ok(id),
+        });
+        let id = match id {
+            Ok(id) => id,
+            Err(reason) => return vec![Err((message.clone(), reason))],
+        };
+        if !self.tables.contains_key(&id) {
+            let queue = format!("held/{}/{id}", self.service).into();
+            self.add(id.clone(), Backlog::empty(self.store.clone(), queue, self.naming, self.limits()));
+        }
+        let Some(table) = self.tables.get_mut(&id) else { return Vec::new() };
+        let in_order = table.held.pending() == table.held.in_flight();
+        in_order
+            .then(|| table.convert(&id, !self.settings.use_cache, message, turn.millis, turn.now))
+            .flatten()
+            .unwrap_or_else(|| {
+                let address =
+                    Address { path: path.clone(), name: self.naming.to_name(path).unwrap_or_default().into() };
+                table.held.push(Item::new(Arc::new(address), message.detached(), turn.batch, turn.millis));
+                self.busy.insert(id);
+                Vec::new()
+            })
+    }
+
+    /// The next held record whose schema has come. Call [`Self::settled`] for it once its outputs are safe.
+    pub fn release(&mut self, now: Instant) -> Option<(TableId, Arc<Address>, Outputs)> {
+        self.busy.iter().find_map(|id| {
+            let table = self.tables.get_mut(id).filter(|table| table.usable().is_some())?;
+            let item = table.held.take()?;
+            let Some(outputs) = table.convert(id, !self.settings.use_cache, &item.message, item.at, now) else {
+                table.held.retry(item);
+                return None;
+            };
+            let address = item.address.clone();
+            table.held.sent(item);
+            Some((id.clone(), address, outputs))
+        })
+    }
+
+    pub fn settled(&mut self, id: &TableId) {
+        self.tables.get_mut(id).and_then(|table| table.held.land());
+    }
+
+    /// Fetches, watches the files and saves what is held. Returns whether anything has moved.
+    pub fn poll(&mut self, cx: &mut Context<'_>, stopping: bool, turn: Turn) -> bool {
+        if turn.now - self.checked >= FILE_CHECK {
+            self.checked = turn.now;
+            self.tables.iter_mut().for_each(|(id, table)| table.check_file(id, &self.settings, None));
+        }
+        let mut moved = false;
+        for id in self.busy.clone() {
+            moved |= self.fetch(cx, &id, turn);
+            let Some(table) = self.tables.get_mut(&id) else { continue };
+            let overdue = table.held.oldest_unsafe().is_some_and(|item| turn.millis.abs_diff(item.at) >= OVERDUE_MS);
+            moved |= table.held.poll(cx, stopping || overdue || table.problem.is_some(), turn.millis);
+            if table.fetch.is_none() && table.held.pending() == 0 && table.held.is_at_rest() {
+                self.busy.remove(&id);
+            }
+        }
+        moved
+    }
+
+    fn fetch(&mut self, cx: &mut Context<'_>, id: &TableId, turn: Turn) -> bool {
+        let Some(table) = self.tables.get_mut(id).filter(|table| table.fetch.is_some_and(|(due, _)| due <= turn.now))
+        else {
+            return false;
+        };
+        let outcome = match (
+            self.pauses.get(id.instance()).filter(|(until, _)| *until > turn.now),
+            self.settings.instances.get(id.instance()),
+        ) {
+            (Some((_, cause)), _) => Err(cause.clone()),
+            (None, None) => Err(format!("the instance `{}` is not in `schema.instances`", id.instance())),
+            (None, Some(instance)) => {
+                let start = || {
+                    let (instance, wanted) = (instance.clone(), id.clone());
+                    (id.clone(), async move { instance.fetch(&wanted).await }.boxed())
+                };
+                let (fetching, fetch) = self.fetches.entry(id.instance().into()).or_insert_with(start);
+                let Some(Poll::Ready(outcome)) = (fetching == id).then(|| fetch.poll_unpin(cx)) else { return false };
+                self.fetches.remove(id.instance());
+                outcome.map_err(|error| {
+                    warn!("{error}");
+                    self.pauses
+                        .extend(error.pause.map(|pause| (id.instance().into(), (turn.now + pause, error.to_string()))));
+                    error.to_string()
+                })
+            }
+        };
+        table.fetched_at = turn.millis;
+        match outcome {
+            Ok((schema, bytes)) => {
+                let _ = self
+                    .settings
+                    .cache
+                    .save(id, &bytes)
+                    .inspect_err(|error| warn!("the schema of `{id}` is in use, but not saved: {error}"));
+                table.adopt(id, schema);
+                (table.fetch, table.retry_pause) = (None, Duration::from_secs(1));
+            }
+            Err(cause) => {
+                table.check_file(id, &self.settings, Some(&cause));
+                table.retry_pause = (table.retry_pause * 2).min(LONGEST_RETRY);
+                table.fetch = Some((turn.now + table.retry_pause, false));
+            }
+        }
+        true
+    }
+
+    /// The backlogs that are in use.
+    pub fn backlogs(&self) -> impl Iterator<Item = &Backlog> {
+        self.busy.iter().filter_map(|id| self.tables.get(id)).map(|table| &table.held)
+    }
+
+    pub fn problems(&self) -> impl Iterator<Item = (&TableId, String)> {
+        let waiting = self.tables.iter().filter(|(_, table)| table.held.pending() > 0);
+        waiting.filter_map(|(id, table)| {
+            Some((id, format!("{} records of `{id}` are held: {}", table.held.pending(), table.problem.as_ref()?)))
+        })
+    }
+
+    pub fn drift(&self) -> impl Iterator<Item = String> {
+        self.tables.iter().flat_map(|(id, table)| table.drift.iter().map(move |field| format!("{id}.{field}")))
+    }
+}

@@ -1,0 +1,270 @@
+//! One target of a service: what its subscribers want, and which messages it is given.
+
+use std::sync::Arc;
+use std::task::Context;
+use std::time::{Duration, Instant};
+
+use foldhash::HashSet;
+use tracing::{info, warn};
+
+use super::observers::Observer;
+use super::outlet::{OVERDUE_MS, Outlet};
+use super::report::{FIRST_VALUE_BUCKETS, SAMPLE};
+use super::routes::Route;
+use super::{Lease, Shared, TargetReport, Turn};
+use crate::config::{ServicePlan, TargetPlan};
+use crate::connector::{LinkError, Listener, Writing};
+use crate::delivery::{DropReason, Item};
+use crate::demand::{Changes, Demand, Feed, Knowledge, WhenUnknown};
+use crate::server::Persistence;
+use crate::topic::{Address, Filter, Index, Message, Pattern, Role};
+
+/// If the watcher still fails when the target has been reachable this long, it is not just the same outage.
+const WATCHER_GRACE: Duration = Duration::from_secs(2);
+const MAX_TIMED_DEMANDS: usize = 1024;
+
+pub(super) struct Target {
+    pub plan: Arc<TargetPlan>,
+    pub demand: Demand,
+    pub outlet: Outlet,
+    pub label: String,
+    pub scope: Vec<Filter>,
+    /// Set while it is being taken out of service: until when it may drain.
+    pub leaving: Option<Instant>,
+    /// Copies from an earlier run that this one has not yet written or removed.
+    pub leftovers: HashSet<Arc<str>>,
+    /// Whether every copy on the target stands for a current value at the source.
+    pub mirrors_values: bool,
+    pub watcher_failure: Option<LinkError>,
+    /// Whether an event stays an event, and does not become the target's current value.
+    keeps_events: bool,
+    watching: Option<(Arc<Observer>, Listener)>,
+    leased: HashSet<Pattern>,
+    crowded: bool,
+    /// New demand that has had no value yet.
+    unserved: Index<Option<Instant>>,
+    first_values: ([u64; FIRST_VALUE_BUCKETS.len() + 1], Duration),
+}
+
+impl Target {
+    pub async fn open(shared: &Shared, service: &ServicePlan, plan: &TargetPlan) -> Self {
+        let (plan, label) = (Arc::new(plan.clone()), format!("{}/{}", service.name, plan.name));
+        let (source, same_kind) = (service.source.kind.capabilities(), service.source.kind == plan.endpoint.kind);
+        let mirrors_values = source.retains && (same_kind || source.topic_properties);
+        let sweeps = plan.properties.persistence == Persistence::Service
+            || (plan.properties.persistence == Persistence::Server && mirrors_values);
+        let leftovers = if sweeps && plan.retains { service.image(&plan) } else { Vec::new() };
+        let writing = Writing { queue: plan.queue.clone(), properties: plan.properties, leftovers };
+        let everything = || "#?.*//////?\\$.*//".parse().expect("this selector is valid");
+        let demand = plan
+            .on_demand
+            .clone()
+            .map_or_else(|| Demand::always(&service.selector.clone().unwrap_or_else(everything)), Demand::on_demand);
+        let watching =
+            plan.on_demand.as_ref().filter(|_| !plan.endpoint.leases_only && plan.queue.is_none()).map(|rules| {
+                let observer =
+                    shared.observers.observe(shared.dial(&plan.endpoint, label.clone()), rules.trigger.prefix().into());
+                let listener = observer.board.listen(rules.trigger.clone());
+                (observer, listener)
+            });
+        let mut target = Self {
+            outlet: Outlet::open(shared, label.clone(), plan.clone(), writing).await,
+            scope: service.scope(&plan),
+            leaving: None,
+            leftovers: HashSet::default(),
+            watcher_failure: None,
+            keeps_events: same_kind,
+            leased: HashSet::default(),
+            crowded: false,
+            unserved: Index::default(),
+            first_values: Default::default(),
+            mirrors_values,
+            watching,
+            demand,
+            label,
+            plan,
+        };
+        if target.plan.on_demand.is_some() && target.watching.is_none() {
+            let queue = Knowledge::Unknown("a queue has no subscriptions to watch".into());
+            target.learn(if target.plan.endpoint.leases_only { Knowledge::Complete } else { queue }, Instant::now());
+        }
+        target
+    }
+
+    /// Takes in the watcher's news, and lets go of what is due.
+    pub fn follow_demand(&mut self, cx: &mut Context<'_>, now: Instant) -> Option<Changes> {
+        if let Some(news) = self.watching.as_ref().and_then(|(_, listener)| listener.poll(cx)) {
+            news.changes.iter().for_each(|(pattern, held)| self.demand.set(Feed::Server, pattern, *held, now));
+            if let Some(knowledge) = news.knowledge {
+                self.watcher_failure = None;
+                self.learn(knowledge, now);
+            }
+            if let Some(failure) = news.failure {
+                if matches!(failure, LinkError::Refused(_))
+                    || self.outlet.link.up_for().is_some_and(|time| time > WATCHER_GRACE)
+                        && self.watcher_failure.is_some()
+                {
+                    self.learn(Knowledge::Unknown(format!("the demand watcher does not work: {failure}")), now);
+                }
+                self.watcher_failure = Some(failure);
+            }
+        }
+        self.demand.release_due(now);
+        let changes = self.demand.take_changes()?;
+        if self.demand.is_crowded() && !self.crowded {
+            warn!(
+                "{}: more topics are wanted than `maxSubscriptions`, so one subscription to the whole branch replaces them",
+                self.label
+            );
+        }
+        self.crowded = self.demand.is_crowded();
+        if self.unserved.len() >= MAX_TIMED_DEMANDS {
+            self.unserved = Index::default();
+        }
+        for arrived in changes.touched.iter().filter_map(|(_, arrived)| arrived.as_ref()).take(MAX_TIMED_DEMANDS) {
+            *self.unserved.entry(arrived) = Some(now);
+        }
+        Some(changes)
+    }
+
+    fn learn(&mut self, knowledge: Knowledge, now: Instant) {
+        match (self.demand.knowledge(), &knowledge, &self.plan.on_demand) {
+            (old, Knowledge::Unknown(reason), Some(rules)) if *old != knowledge => {
+                let action = if rules.when_unknown == WhenUnknown::Stream {
+                    "streaming the whole branch"
+                } else {
+                    "waiting for demand that can be named in"
+                };
+                warn!("{}: demand is unknown, so {action} `{}/`: {reason}", self.label, rules.trigger.prefix());
+            }
+            (Knowledge::Unknown(_), Knowledge::Complete, _) => info!("{}: demand is known again", self.label),
+            _ => {}
+        }
+        self.demand.learn(knowledge, now);
+    }
+
+    pub fn set_leases(&mut self, service: &ServicePlan, leases: &[Arc<Lease>]) {
+        let relevant = leases.iter().filter(|lease| lease.concerns(service, &self.plan));
+        let leased: HashSet<Pattern> = relevant.flat_map(|lease| lease.selector.patterns()).cloned().collect();
+        let now = Instant::now();
+        leased
+            .symmetric_difference(&self.leased)
+            .for_each(|pattern| self.demand.set(Feed::Lease, pattern, leased.contains(pattern), now));
+        self.leased = leased;
+    }
+
+    /// Whether copies are removed when demand for them ends, or the service does.
+    pub fn removes_copies(&self) -> bool {
+        self.plan.endpoint.kind.capabilities().retains && self.plan.properties.persistence == Persistence::Service
+    }
+
+    /// Stops taking part. Draining and closing are the service's to drive.
+    pub fn leave(&mut self, deadline: Instant) {
+        (self.leaving, self.watching) = (Some(deadline), None);
+    }
+
+    /// Gives the target one message of a topic, or counts why not.
+    pub fn offer(&mut self, route: &mut Route, message: &Message, turn: Turn) {
+        let address = match &route.address {
+            _ if !route.wanted => return self.outlet.backlog.pass_over(None),
+            Ok(address) => address,
+            Err(reason) => return self.outlet.backlog.pass_over(Some(*reason)),
+        };
+        let retains = self.plan.retains;
+        let role = match message.role {
+            Role::Removal if !retains && !self.plan.endpoint.kind.capabilities().topic_properties => {
+                route.has_copy = false;
+                return self.outlet.backlog.pass_over(None);
+            }
+            // An empty event must not erase a retained value.
+            Role::Event if retains && !self.keeps_events && !message.payload.is_empty() => Role::Value,
+            Role::Value | Role::Restore if !retains => Role::Event,
+            role => role,
+        };
+        route.has_copy = match message.role {
+            Role::Removal => false,
+            Role::Event => {
+                route.has_copy
+                    || (self.removes_copies()
+                        && (role == Role::Value || self.plan.endpoint.kind.capabilities().topic_properties))
+            }
+            Role::Value | Role::Restore => true,
+        };
+        if !self.leftovers.is_empty() && role != Role::Event {
+            self.leftovers.remove(&address.path);
+        }
+        if std::mem::take(&mut route.is_new) && !self.unserved.is_empty() {
+            self.time_first_value(&address.path, turn.now);
+        }
+        self.outlet.backlog.push(Item::new(
+            address.clone(),
+            Message { role, ..message.clone() },
+            turn.batch,
+            turn.millis,
+        ));
+    }
+
+    pub fn remove_copy(&mut self, address: Arc<Address>, turn: Turn) {
+        self.outlet.backlog.push(Item::new(address, Message::new(Role::Removal, ""), turn.batch, turn.millis));
+    }
+
+    pub fn address(&self, path: Arc<str>) -> Result<Arc<Address>, DropReason> {
+        let name = self.plan.endpoint.naming().to_name(&path).ok_or(DropReason::InvalidName)?;
+        Ok(Arc::new(Address { path, name: name.into_bytes().into_boxed_slice().into() }))
+    }
+
+    fn time_first_value(&mut self, path: &str, now: Instant) {
+        let served: Vec<Pattern> = self.unserved.matching(path).map(|(pattern, _)| pattern.clone()).collect();
+        for waited in served.iter().filter_map(|pattern| self.unserved.remove(pattern)?).map(|since| now - since) {
+            self.first_values.0[FIRST_VALUE_BUCKETS.partition_point(|bound| *bound < waited.as_secs_f64())] += 1;
+            self.first_values.1 += waited;
+        }
+    }
+
+    /// Takes in the target's answers. Returns whether more may be ready at once.
+    pub fn receive(&mut self, cx: &mut Context<'_>, turn: Turn) -> bool {
+        self.outlet.receive(cx, self.watching.as_ref().map(|(observer, _)| &*observer.board), turn)
+    }
+
+    /// Sends and saves. With `may_spool`, an acknowledgement that `awaited` says is waiting may rest on the disk.
+    pub fn send(&mut self, cx: &mut Context<'_>, awaited: bool, may_spool: bool, turn: Turn) -> bool {
+        let more = self.outlet.send(cx, awaited || self.leaving.is_some(), turn);
+        let given_up = self.has_given_up(turn.now);
+        let backlog = &mut self.outlet.backlog;
+        let overdue = || backlog.oldest_unsafe().is_some_and(|item| turn.millis.abs_diff(item.at) >= OVERDUE_MS);
+        let spooling = || backlog.disk_bytes() > 0 && backlog.pending() > backlog.in_flight();
+        let hurry = if awaited { may_spool && (given_up || spooling() || overdue()) } else { given_up };
+        more | backlog.poll(cx, hurry, turn.millis) | self.outlet.aside.poll(cx, turn.millis)
+    }
+
+    /// Whether a leaving target is past hope of draining.
+    pub fn has_given_up(&self, now: Instant) -> bool {
+        self.leaving.is_some_and(|deadline| now >= deadline || self.outlet.link.error.is_some())
+    }
+
+    /// Why the source has to wait for this target.
+    pub fn holds_up_source(&self) -> Option<String> {
+        let backlog = &self.outlet.backlog;
+        (backlog.is_blocking() || self.outlet.aside.is_blocking()).then(|| {
+            backlog
+                .disk_failure()
+                .map_or("its backlog is full".into(), |failure| format!("its backlog cannot grow: {failure}"))
+        })
+    }
+
+    pub fn report(&self, report: &mut TargetReport, millis: u64) {
+        let Outlet { link, backlog, .. } = &self.outlet;
+        (report.connected, report.reconnects) = (link.get().is_some(), link.connects.saturating_sub(1));
+        let causes: Vec<String> = [self.outlet.blocked(), self.holds_up_source()].into_iter().flatten().collect();
+        report.blocked = (!causes.is_empty()).then(|| causes.join("; "));
+        (report.counters, report.pending) = (backlog.counters.clone(), backlog.pending());
+        (report.memory_bytes, report.disk_bytes) = (backlog.memory_bytes(), backlog.disk_bytes());
+        report.oldest_pending_ms = backlog.oldest_at().map_or(0, |at| millis.saturating_sub(at));
+        report.wanted_count = self.demand.asked_count();
+        report.wanted = self.demand.asked().take(SAMPLE).map(|(pattern, _)| pattern.to_string()).collect();
+        report.demand_unknown =
+            if let Knowledge::Unknown(reason) = self.demand.knowledge() { Some(reason.clone()) } else { None };
+        (report.first_value_counts, report.first_value_seconds) =
+            (self.first_values.0, self.first_values.1.as_secs_f64());
+    }
+}

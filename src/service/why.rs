@@ -1,0 +1,186 @@
+//! A service's health, and why one topic is or is not flowing through it.
+
+use super::flow::Flow;
+use super::report::SAMPLE;
+use super::tables::Tables;
+use super::target::Target;
+use super::{Explanation, Finding, ServiceReport, State};
+use crate::config::{ServicePlan, TargetPlan};
+use crate::demand::{Knowledge, Opens};
+use crate::topic::{Filter, unix_millis};
+
+fn target_trouble(target: &Target) -> Option<String> {
+    let blocked = || {
+        target
+            .outlet
+            .blocked()
+            .or(target.holds_up_source())
+            .map(|cause| format!("blocked by target `{}`: {cause}", target.plan.name))
+    };
+    target.outlet.link.trouble().or_else(blocked)
+}
+
+fn demand_trouble(target: &Target) -> Option<String> {
+    let server = &target.plan.endpoint;
+    match (target.demand.knowledge(), &target.watcher_failure) {
+        (Knowledge::Unknown(_), _) => None,
+        (_, Some(failure)) => Some(format!("demand watcher on {server}: {failure}")),
+        (Knowledge::Unheard, None) => Some(format!("demand watcher on {server}: still connecting")),
+        _ => None,
+    }
+}
+
+fn source_trouble(flow: &Flow) -> Option<String> {
+    let unconfirmed = || {
+        (!flow.intake.is_confirmed).then(|| format!("source {}: not yet confirmed, still connecting", flow.plan.source))
+    };
+    flow.intake.link.trouble().or_else(unconfirmed)
+}
+
+/// Why the service cannot deliver.
+pub(super) fn troubles(flow: &Flow) -> Vec<String> {
+    let targets = flow.targets.iter().filter_map(|target| target_trouble(target).or_else(|| demand_trouble(target)));
+    let mut troubles: Vec<String> = source_trouble(flow).into_iter().chain(targets).collect();
+    if troubles.is_empty() && flow.is_blocked() {
+        troubles.push("blocked: there is no room for more held or set-aside messages".into());
+    }
+    troubles
+}
+
+pub(super) fn report(flow: &Flow) -> ServiceReport {
+    let mut report = ServiceReport::outline(&flow.plan);
+    let subscriptions = &flow.intake.subscriptions;
+    report.reasons = troubles(flow);
+    let is_down = !report.reasons.is_empty();
+    report.reasons.extend(
+        subscriptions
+            .refusals()
+            .take(SAMPLE)
+            .map(|(pattern, reason)| format!("the source refuses `{pattern}`: {reason}")),
+    );
+    report.reasons.extend(flow.tables.iter().flat_map(Tables::problems).take(SAMPLE).map(|(_, problem)| problem));
+    report
+        .reasons
+        .extend(flow.targets.iter().filter_map(|target| target.outlet.backlog.disk_failure().map(String::from)));
+    report.state = match () {
+        () if is_down => State::Down,
+        () if !report.reasons.is_empty() => State::Degraded,
+        () if subscriptions.open_count() > 0 => State::Streaming,
+        () => State::Idle,
+    };
+    (report.source_connected, report.source_reconnects) =
+        (flow.intake.link.get().is_some(), flow.intake.link.connects.saturating_sub(1));
+    (report.messages_in, report.bytes_in, report.subscription_count) =
+        (flow.messages_in, flow.bytes_in, subscriptions.open_count());
+    report.subscriptions = subscriptions.open().take(SAMPLE).map(ToString::to_string).collect();
+    report.held = flow.tables.iter().flat_map(Tables::backlogs).map(|held| held.pending()).sum();
+    report.drift = flow.tables.iter().flat_map(Tables::drift).take(SAMPLE).collect();
+    report.set_aside =
+        flow.aside.count() + flow.targets.iter().map(|target| target.outlet.aside.count()).sum::<usize>();
+    let millis = unix_millis();
+    flow.targets.iter().zip(&mut report.targets).for_each(|(target, report)| target.report(report, millis));
+    report
+}
+
+/// Whether `topic`, as a path at either end, has anything to do with this target.
+pub(super) fn concerns(plan: &ServicePlan, target: &TargetPlan, topic: &str) -> bool {
+    let triggers = target.on_demand.iter().map(|rules| rules.trigger.clone());
+    plan.scope(target).into_iter().chain(plan.image(target)).chain(triggers).any(|region| region.matches(topic))
+}
+
+pub(super) fn explain(flow: &Flow, topic: &str) -> Vec<Explanation> {
+    let concerned = flow.targets.iter().enumerate().filter(|(_, target)| concerns(&flow.plan, &target.plan, topic));
+    let explain = |(index, target): (usize, &Target)| {
+        let mut steps = Vec::new();
+        let broken = follow(flow, index, topic, &mut |text| steps.push(Finding { ok: true, text })).err();
+        steps.extend(broken.map(|text| Finding { ok: false, text }));
+        Explanation { service: flow.plan.name.clone(), target: target.plan.name.clone(), steps }
+    };
+    concerned.map(explain).collect()
+}
+
+/// The source path behind `topic`, which is read as a target path if it can be one.
+fn source_of(flow: &Flow, index: usize, topic: &str) -> String {
+    let target = &flow.targets[index];
+    let inverse = match target.plan.on_demand.as_ref().map(|rules| &rules.opens) {
+        Some(Opens::Backwards(inverse)) => Some(inverse.clone()),
+        _ => target.plan.mapping.inverse(&Filter::branch("")),
+    };
+    let in_scope = |path: &str| target.scope.iter().any(|all| all.matches(path));
+    let backwards = inverse
+        .and_then(|inverse| inverse.apply(&Filter::exact(topic)).pop())
+        .and_then(|source| source.as_path().map(String::from));
+    let seen = || {
+        flow.routes.iter().find(|seen| seen.routes[index].address.as_ref().is_ok_and(|address| *address.path == *topic))
+    };
+    let seen = || (!in_scope(topic)).then(seen).flatten().map(|seen| seen.path.to_string());
+    backwards.filter(|path| in_scope(path)).or_else(seen).unwrap_or(topic.into())
+}
+
+/// Reports each link of the chain that holds, and fails with the first that does not.
+fn follow(flow: &Flow, index: usize, topic: &str, holds: &mut dyn FnMut(String)) -> Result<(), String> {
+    let (target, source) = (&flow.targets[index], source_of(flow, index, topic));
+    let (mapping, subscriptions) = (&target.plan.mapping, &flow.intake.subscriptions);
+    if !target.scope.iter().any(|all| all.matches(&source))
+        || flow.plan.selector.as_ref().is_some_and(|selector| !selector.matches(&source))
+    {
+        return Err(format!("nothing that the service reads is known to land on `{topic}`"));
+    }
+    let landing =
+        mapping.apply(&source).ok_or_else(|| format!("the mapping `{mapping}` gives nothing for `{source}`"))?;
+    target
+        .address(landing.as_str().into())
+        .map_err(|_| format!("`{landing}` is not a name that {} can take", target.plan.endpoint))?;
+    holds(format!("`{source}` on {} maps to `{landing}` on {}", flow.plan.source_label(), target.plan.label()));
+    target.outlet.link.trouble().filter(|_| !target.demand.wants(&source, &landing)).map_or(Ok(()), Err)?;
+    match (&target.plan.on_demand, target.demand.knowledge()) {
+        (None, _) => holds("the service streams it from the start".into()),
+        _ if !target.demand.wants(&source, &landing) => {
+            return Err(demand_trouble(target).unwrap_or_else(|| match target.demand.knowledge() {
+                Knowledge::Unknown(reason) => format!("demand is unknown, and `whenUnknown` is `wait`: {reason}"),
+                _ => "it is not wanted: no client of the target subscribes to it, or somebody else already publishes it there".into(),
+            }));
+        }
+        (_, Knowledge::Unknown(reason)) => holds(format!("it counts as wanted, since demand is unknown: {reason}")),
+        _ => holds("it is wanted by a subscriber or a lease".into()),
+    }
+    source_trouble(flow).map_or(Ok(()), Err)?;
+    let refusal = || {
+        subscriptions
+            .refusals()
+            .find(|(pattern, _)| pattern.matches(&source))
+            .map(|(pattern, reason)| format!("the source refuses `{pattern}`: {reason}"))
+    };
+    let (subscription, _) = subscriptions
+        .owner(&source)
+        .ok_or_else(|| refusal().unwrap_or("the source has not confirmed the subscription yet".into()))?;
+    holds(format!("the source subscription `{subscription}` is open"));
+    let blocker = flow.targets.iter().find_map(|other| {
+        other
+            .holds_up_source()
+            .map(|cause| format!("the source is not being read: target `{}`: {cause}", other.plan.name))
+    });
+    blocker.map_or(Ok(()), Err)?;
+    let last_at = flow.routes.by_path(&source).map(|seen| seen.last_at).filter(|at| *at > 0);
+    let age = unix_millis().saturating_sub(last_at.ok_or("no message has come from the source on it")?);
+    holds(format!("its last message came {:.1} s ago", age as f64 / 1000.0));
+    let table = flow.plan.schema.as_ref().and_then(|schema| schema.table_of(&source).ok());
+    flow.tables
+        .iter()
+        .flat_map(Tables::problems)
+        .find(|(id, _)| Some(*id) == table.as_ref())
+        .map_or(Ok(()), |(_, problem)| Err(problem))?;
+    let set_aside = flow
+        .aside
+        .list()
+        .filter(|entry| entry.topic == source)
+        .chain(target.outlet.aside.list().filter(|entry| entry.topic == landing));
+    set_aside
+        .filter(|entry| Some(entry.at) >= last_at)
+        .last()
+        .map_or(Ok(()), |entry| Err(format!("that message was set aside: {}", entry.reason)))?;
+    let pending = target.outlet.backlog.pending();
+    target_trouble(target).map_or(Ok(()), |trouble| Err(format!("{pending} messages wait for {trouble}")))?;
+    holds(format!("target `{}` is taking messages, with {pending} pending", target.plan.name));
+    Ok(())
+}
