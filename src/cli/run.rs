@@ -81,9 +81,7 @@ pub(super) fn run(paths: &[PathBuf]) -> Outcome {
 }
 
 fn uses_embedded(plan: &Plan) -> bool {
-    plan.services.iter().any(|service| {
-        service.source.is_embedded() || service.targets.iter().any(|target| target.endpoint.is_embedded())
-    })
+    plan.services.iter().any(|service| service.uses_embedded())
 }
 
 fn log_warnings(plan: &Plan) {

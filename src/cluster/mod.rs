@@ -77,7 +77,13 @@ impl Membership {
             match outcome {
                 Ok(true) => return,
                 Ok(false) => sleep(Duration::from_millis(fastrand::u64(..20))).await,
-                Err(error) => poll_fn(|cx| Poll::Ready(self.link.fail(cx, error.clone()))).await,
+                Err(error) => {
+                    poll_fn(|cx| {
+                        self.link.fail(cx, error.clone());
+                        Poll::Ready(())
+                    })
+                    .await
+                }
             }
         }
     }

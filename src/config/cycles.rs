@@ -31,9 +31,9 @@ pub(super) fn check<'a>(services: &'a [(ServicePlan, Place)], findings: &mut Fin
     let mut legs = Vec::new();
     for (service, place) in services {
         let from =
-            (number(&*service.source), if let Reading::Queue(queue) = &service.reading { Some(queue) } else { None });
+            (number(&service.source), if let Reading::Queue(queue) = &service.reading { Some(queue) } else { None });
         for target in &service.targets {
-            let to = (number(&*target.endpoint), target.queue.as_ref());
+            let to = (number(&target.endpoint), target.queue.as_ref());
             legs.push(Leg {
                 service,
                 place,

@@ -191,6 +191,9 @@ impl Parts {
         if let Some((_, place)) = id.as_ref().filter(|(id, _)| !(1..=200).contains(&id.len())) {
             findings.error(place, "write an id of 1 to 200 bytes");
         }
+        if let Some((_, place)) = cluster.as_ref().filter(|_| plans.iter().any(|(plan, _)| plan.uses_embedded())) {
+            findings.warn(place, "a service runs on one relay at a time, so clients of the others' embedded servers get nothing from it; give `diffusion` a `url`");
+        }
         let plan = Plan {
             cluster: cluster.and_then(|(cluster, place)| read_cluster(cluster, id.is_some(), &place, &mut findings)),
             id: id.map(|(id, _)| id),

@@ -100,6 +100,10 @@ impl ServicePlan {
             == (&other.source, &other.reading, &other.selector, &other.schema, &other.typing)
     }
 
+    pub fn uses_embedded(&self) -> bool {
+        self.source.is_embedded() || self.targets.iter().any(|target| target.endpoint.is_embedded())
+    }
+
     pub fn source_label(&self) -> String {
         match &self.reading {
             Reading::Queue(queue) => format!("{}, queue {queue}", self.source),

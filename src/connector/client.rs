@@ -4,7 +4,7 @@ use std::future::poll_fn;
 use std::task::Poll;
 
 use super::{Dial, LinkError, Linked, Reading, Refusal, Sink, SinkEvent, Source, SourceEvent, Writing};
-use crate::demand::Subscriptions;
+use crate::demand::{Closing, Subscriptions};
 use crate::topic::{Address, Message, Naming, Selector};
 
 pub struct Publisher {
@@ -104,7 +104,7 @@ impl Subscriber {
             while !is_done(self) {
                 let more = self.source.read(cx, &mut events)?;
                 events.drain(..).try_for_each(|event| self.take(event))?;
-                self.subscriptions.send_due(false, |number, step| self.source.request(number, step));
+                self.subscriptions.send_due(Closing::default(), |number, step| self.source.request(number, step));
                 self.source.acknowledge(self.received);
                 self.source.flush(cx, true)?;
                 if !more && !is_done(self) {

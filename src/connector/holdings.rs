@@ -7,8 +7,11 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use dashmap::DashMap;
 use foldhash::HashSet;
 
-/// By server and connection: the connection's name, and its subscriptions in the server's own syntax.
-static HELD: LazyLock<DashMap<(SocketAddr, u64), (String, HashSet<String>)>> = LazyLock::new(DashMap::new);
+/// A connection's name, and its subscriptions in the server's own syntax.
+type Held = (String, HashSet<String>);
+
+/// By server and connection.
+static HELD: LazyLock<DashMap<(SocketAddr, u64), Held>> = LazyLock::new(DashMap::new);
 static NEXT: AtomicU64 = AtomicU64::new(0);
 
 /// One connection's entry, which lasts as long as this does.

@@ -241,7 +241,7 @@ pub trait Sink: Link {
 #[doc(hidden)]
 pub mod fuzz {
     //! The parsers of this module, for the fuzz targets.
-    pub use super::mqtt::fuzz_log as mosquitto_log;
+    pub use super::mqtt::{fuzz_log as mosquitto_log, fuzz_packets as mqtt_packets};
     pub use super::nats::fuzz_frames as nats_frames;
     pub use super::redis::fuzz_replies as redis_replies;
 }

@@ -126,7 +126,8 @@ impl Aside {
     pub fn poll(&mut self, cx: &mut Context<'_>, now: u64) -> bool {
         let changed = !self.unsaved.is_empty() || !self.obsolete.is_empty();
         if self.writing.is_none() && changed && now.abs_diff(self.failed_at) >= RETRY_MS {
-            let wanted = self.unsaved.iter().filter(|(_, header, _)| !self.obsolete.contains(&header.key));
+            let obsolete: foldhash::HashSet<_> = self.obsolete.iter().collect();
+            let wanted = self.unsaved.iter().filter(|(_, header, _)| !obsolete.contains(&header.key));
             let put = wanted.map(|(_, header, body)| (header.clone(), body.clone())).collect();
             let floor = self.kept.keys().chain(&self.to_resend).min().copied().unwrap_or(self.next);
             let reply = self.store.write(&self.queue, Change { put, delete: self.obsolete.clone(), floor });

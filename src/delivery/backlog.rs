@@ -14,7 +14,7 @@ use tracing::warn;
 use super::spool::Spool;
 use super::{Counters, DropReason, Item};
 use crate::store::Store;
-use crate::topic::Naming;
+use crate::topic::{Naming, Role};
 
 const MAX_FLIGHT: usize = 16_384;
 const MAX_FLIGHT_BYTES: usize = 4 << 20;
@@ -72,7 +72,7 @@ pub struct Backlog {
     /// Items are waiting that the target could not take yet.
     behind: bool,
     /// While behind and skipping: each topic's newest ordinal.
-    newest: HashMap<Arc<str>, u64>,
+    newest: HashMap<(Arc<str>, bool), u64>,
 }
 
 impl Backlog {
@@ -117,7 +117,7 @@ impl Backlog {
     /// Puts the message in the place of its topic's waiting one, if that is still only in memory.
     fn supersede(&mut self, item: &Item) -> bool {
         let first = self.next - self.fresh.items.len() as u64;
-        let newest = self.newest.entry(item.address.path.clone()).or_insert(self.next);
+        let newest = self.newest.entry(lane(item)).or_insert(self.next);
         let changeable = *newest >= first.max(self.spool.writing_to().unwrap_or(0));
         let Some(waiting) = changeable.then(|| self.fresh.items.get_mut((*newest - first) as usize)).flatten() else {
             *newest = self.next;
@@ -136,9 +136,7 @@ impl Backlog {
         loop {
             let item = self.retry.pop_front().or_else(|| self.loaded.pop());
             let item = item.or_else(|| if self.spool.unread() == 0 { self.fresh.pop() } else { None })?;
-            if self.newest.is_empty()
-                || self.newest.get(&item.address.path).is_none_or(|newest| *newest <= item.ordinal)
-            {
+            if self.newest.is_empty() || self.newest.get(&lane(&item)).is_none_or(|newest| *newest <= item.ordinal) {
                 return Some(item);
             }
             self.counters.count_drop(DropReason::Superseded, 1);
@@ -225,6 +223,9 @@ impl Backlog {
         if !self.behind {
             self.newest.clear();
         }
+        if self.spool.failure().is_some() && self.pending() == 0 && self.spool.is_tidy(self.next) {
+            self.spool.forget_failure();
+        }
         let spill = (hurry && self.oldest_unsafe().is_some()) || self.is_over_memory();
         if spill && self.limits.when_full == WhenFull::DropOldest {
             self.make_room();
@@ -293,4 +294,9 @@ impl Backlog {
 
 fn unsaved(items: &VecDeque<Item>, saved_to: u64) -> impl Iterator<Item = &Item> {
     items.range(items.partition_point(|item| item.ordinal < saved_to)..)
+}
+
+/// What an item can replace. An event leaves the current value alone, so it cannot stand in for a value or a removal.
+fn lane(item: &Item) -> (Arc<str>, bool) {
+    (item.address.path.clone(), item.message.role == Role::Event)
 }

@@ -61,6 +61,9 @@ pub(super) fn decode(body: &Bytes, naming: &Naming) -> Vec<Item> {
     items
 }
 
+/// A write in flight: its reply, the chunks that it adds and deletes, and the floor that it stores.
+type Writing = (Reply<()>, Vec<Header>, Vec<u64>, u64);
+
 struct Chunk {
     header: Header,
     /// How many of its last items have yet to be read back.
@@ -77,7 +80,7 @@ pub(super) struct Spool {
     obsolete: Vec<u64>,
     stored_floor: u64,
     written_at: u64,
-    writing: Option<(Reply<()>, Vec<Header>, Vec<u64>, u64)>,
+    writing: Option<Writing>,
     reading: Option<(Reply<Option<Bytes>>, u64)>,
     failure: Option<(String, u64)>,
 }
@@ -140,6 +143,10 @@ impl Spool {
 
     pub fn failure(&self) -> Option<&str> {
         self.failure.as_ref().map(|(cause, _)| cause.as_str())
+    }
+
+    pub fn forget_failure(&mut self) {
+        self.failure = None;
     }
 
     /// The end of what the write in flight holds.

@@ -9,4 +9,4 @@ mod subscriptions;
 
 pub use rules::{OnDemand, Opens, Want, WhenUnknown};
 pub use state::{Changes, Demand, Feed, Knowledge};
-pub use subscriptions::{Step, Subscriptions, Tag};
+pub use subscriptions::{Closing, Step, Subscriptions, Tag};

@@ -148,10 +148,10 @@ impl Demand {
         self.asked.matching(target).next().is_some()
     }
 
-    /// Whether `arrived` is the only live subscription on `target`, so that a value sent for it repeats for nobody.
-    pub fn is_alone(&self, arrived: &Pattern, target: &str) -> bool {
+    /// The one live subscription on `target`, if there is just one: a value sent for it repeats for nobody.
+    pub fn sole_asker<'a>(&'a self, target: &'a str) -> Option<&'a Pattern> {
         let mut live = self.asked.matching(target).filter(|(_, asked)| asked.feeds != 0);
-        live.next().is_some_and(|(pattern, _)| pattern == arrived) && live.next().is_none()
+        live.next().filter(|_| live.next().is_none()).map(|(pattern, _)| pattern)
     }
 
     pub fn knowledge(&self) -> &Knowledge {
@@ -245,6 +245,7 @@ impl Demand {
     fn touch(&mut self, pattern: &Pattern, arrived: bool) {
         let Some(rules) = &self.rules else { return };
         let sources = match &rules.opens {
+            Opens::Selector { inverse: None, only_asked: false, .. } => None,
             Opens::Selector { inverse: Some(inverse), .. } => rules.cut(pattern).map(|cut| inverse.apply(&cut)),
             _ => Some(rules.wants(pattern).iter().map(|want| want.source.cover().clone()).collect()),
         };

@@ -24,6 +24,14 @@ pub enum Step {
     Fence,
 }
 
+/// Which unneeded subscriptions may be closed.
+#[derive(Clone, Copy, Default)]
+pub struct Closing {
+    pub open: bool,
+    /// Those of an earlier connection, which a target whose demand is not yet known may still need.
+    pub inherited: bool,
+}
+
 #[derive(Clone, Debug, Default, PartialEq)]
 enum State {
     #[default]
@@ -56,6 +64,8 @@ pub struct Subscriptions {
     closable: VecDeque<(u64, Pattern)>,
     in_flight: HashMap<u64, Step>,
     refused: HashSet<Pattern>,
+    /// Inherited and unneeded, but not yet to be closed.
+    spared: HashSet<Pattern>,
     requests: u64,
     answers: u64,
     open: usize,
@@ -79,6 +89,9 @@ impl Subscriptions {
     pub fn unwant(&mut self, pattern: &Pattern) {
         if let Some(entry) = self.entries.get_mut(pattern) {
             entry.wanted -= 1;
+            if entry.wanted == 0 && entry.state == State::Closed && self.refused.is_empty() {
+                self.entries.remove(pattern);
+            }
             self.review(pattern);
         }
     }
@@ -100,6 +113,13 @@ impl Subscriptions {
                 if matches!(old.state, State::Closed | State::Refused(_)) { State::Closed } else { State::Inherited };
             *self.entries.entry(pattern) = Entry { wanted: old.wanted, state, ..Entry::default() };
             self.dirty.push_back(pattern.clone());
+        }
+    }
+
+    /// Keeps the list of changes from growing while there is no link to send them on.
+    pub fn compact(&mut self) {
+        if self.dirty.len() > 2 * self.entries.len() + 1024 {
+            self.disconnected();
         }
     }
 
@@ -132,10 +152,10 @@ impl Subscriptions {
         self.fence != Fence::None || self.in_flight.values().any(|step| *step == Step::Fence)
     }
 
-    /// Hands each request that is due to `send`, with its number. Nothing is closed unless `may_close`.
-    pub fn send_due(&mut self, may_close: bool, mut send: impl FnMut(u64, &Step) -> Tag) {
+    /// Hands each request that is due to `send`, with its number.
+    pub fn send_due(&mut self, closing: Closing, mut send: impl FnMut(u64, &Step) -> Tag) {
         while self.in_flight.len() < WINDOW
-            && let Some(step) = self.choose(may_close)
+            && let Some(step) = self.choose(closing)
         {
             let tag = send(self.requests, &step);
             if let Step::Subscribe(pattern) = &step {
@@ -215,7 +235,10 @@ impl Subscriptions {
         self.entries.get(pattern).is_some_and(|entry| entry.wanted > 0) && !self.entries.wider_than(pattern).any(hides)
     }
 
-    fn choose(&mut self, may_close: bool) -> Option<Step> {
+    fn choose(&mut self, closing: Closing) -> Option<Step> {
+        if closing.inherited && !self.spared.is_empty() {
+            self.dirty.extend(self.spared.drain());
+        }
         let mut unneeded = Vec::new();
         let mut subscribe = None;
         while let Some(pattern) = self.dirty.pop_front() {
@@ -228,6 +251,7 @@ impl Subscriptions {
                     subscribe = Some(Step::Subscribe(pattern));
                     break;
                 }
+                (State::Inherited, false) if !closing.inherited => _ = self.spared.insert(pattern),
                 (State::Open | State::Inherited, false) => unneeded.push(pattern),
                 (State::Closed | State::Refused(_), false) => {
                     entry.state = State::Closed;
@@ -250,7 +274,8 @@ impl Subscriptions {
                 entry.close_after = Some(self.requests);
             }
         }
-        while let Some((after, pattern)) = self.closable.pop_front_if(|(after, _)| may_close && *after <= self.answers)
+        while let Some((after, pattern)) =
+            self.closable.pop_front_if(|(after, _)| closing.open && *after <= self.answers)
         {
             let needed = self.is_needed(&pattern);
             if let Some(entry) =

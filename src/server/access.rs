@@ -13,40 +13,60 @@ pub struct User {
 }
 
 #[derive(Clone, Default)]
-pub(super) struct Rights {
-    /// False until a client that must log in has done so.
-    pub admitted: bool,
-    read: Vec<Filter>,
-    write: Vec<Filter>,
+pub(super) enum Rights {
+    /// A client that has yet to log in.
+    #[default]
+    None,
+    User(User),
+    /// A server with no users listens on loopback alone, or has been told to allow anyone.
+    Anonymous,
+    /// This process.
+    Own,
 }
 
 impl Rights {
-    pub fn all() -> Self {
-        Self { admitted: true, read: vec![Filter::branch("")], write: vec![Filter::branch("")] }
-    }
-
-    /// A server with no users listens on loopback alone, or has been told to allow anyone.
     pub fn anonymous(settings: &Settings) -> Self {
-        if settings.users.is_empty() || settings.allow_anonymous { Self::all() } else { Self::default() }
+        if Self::Anonymous.survive(settings) { Self::Anonymous } else { Self::None }
     }
 
     pub fn login(settings: &Settings, principal: &str, password: &str) -> Option<Self> {
         if settings.users.is_empty() {
-            return Some(Self::all());
+            return Some(Self::Anonymous);
         }
-        let user = settings.users.iter().find(|user| user.principal == principal && user.password.is(password))?;
-        Some(Self { admitted: true, read: user.read.clone(), write: user.write.clone() })
+        settings
+            .users
+            .iter()
+            .find(|user| user.principal == principal && user.password.is(password))
+            .cloned()
+            .map(Self::User)
+    }
+
+    /// Whether `settings` grant these rights too.
+    pub fn survive(&self, settings: &Settings) -> bool {
+        match self {
+            Self::User(user) => settings.users.contains(user),
+            Self::Anonymous => settings.users.is_empty() || settings.allow_anonymous,
+            Self::None | Self::Own => true,
+        }
+    }
+
+    pub fn is_admitted(&self) -> bool {
+        !matches!(self, Self::None)
+    }
+
+    fn allow(&self, test: impl Fn(&User) -> bool) -> bool {
+        if let Self::User(user) = self { test(user) } else { self.is_admitted() }
     }
 
     pub fn may_read(&self, filter: &Filter) -> bool {
-        self.read.iter().any(|branch| branch.covers(filter))
+        self.allow(|user| user.read.iter().any(|branch| branch.covers(filter)))
     }
 
     pub fn may_write(&self, path: &str) -> bool {
-        self.write.iter().any(|branch| branch.matches(path))
+        self.allow(|user| user.write.iter().any(|branch| branch.matches(path)))
     }
 
     pub fn may_watch(&self, branch: &Filter) -> bool {
-        self.read.iter().chain(&self.write).any(|own| own.covers(branch))
+        self.allow(|user| user.read.iter().chain(&user.write).any(|own| own.covers(branch)))
     }
 }

@@ -11,7 +11,7 @@ use super::state::State;
 use super::topics::{Owner, Topics};
 use super::{Persistence, Properties};
 use crate::store::{Change, Header, Store};
-use crate::topic::Message;
+use crate::topic::{Message, unix_millis};
 
 const QUEUE: &str = "topics";
 
@@ -57,7 +57,14 @@ pub(super) async fn save(store: &Store, state: &Mutex<State>) {
                         Stored { path: path.clone(), owner: topic.owner.clone(), properties: topic.properties, events };
                     let body = postcard::to_stdvec(&stored).expect("writing plain data to memory cannot fail");
                     change.put.push((
-                        Header { key, end: key + 1, count: 1, bytes: body.len() as u64, ..Header::default() },
+                        Header {
+                            key,
+                            end: key + 1,
+                            count: 1,
+                            bytes: body.len() as u64,
+                            at: unix_millis(),
+                            ..Header::default()
+                        },
                         body,
                     ));
                 }

@@ -34,7 +34,12 @@ pub async fn listen(server: Server, listener: TcpListener) {
                     clients.spawn(async move {
                         match timeout(HANDSHAKE_TIMEOUT, handshake(tcp, &server.settings())).await {
                             Ok(Ok((stream, rights))) => {
-                                socket::serve(stream, server.open(rights), server.settings().heartbeat).await
+                                socket::serve(
+                                    stream,
+                                    server.open(rights, server.settings().max_queue),
+                                    server.settings().heartbeat,
+                                )
+                                .await
                             }
                             Ok(Err(cause)) => debug!("client {peer} was turned away: {cause}"),
                             Err(_) => debug!("client {peer} did not finish its handshake"),
@@ -59,7 +64,6 @@ pub async fn listen(server: Server, listener: TcpListener) {
     tokio::join!(accepting, maintaining);
 }
 
-#[expect(clippy::result_large_err, reason = "the handshake callback's signature is tungstenite's")]
 async fn handshake(tcp: TcpStream, settings: &Settings) -> Result<(WebSocketStream<Box<dyn Stream>>, Rights), String> {
     tcp.set_nodelay(true).map_err(|error| error.to_string())?;
     let stream: Box<dyn Stream> = match &settings.tls {

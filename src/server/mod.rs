@@ -77,14 +77,13 @@ impl Server {
         Self { state: Arc::new(Mutex::new(state)), store }
     }
 
-    /// Applies to logins and connections from now on.
     pub fn reconfigure(&self, settings: Settings) {
-        self.state.lock().settings = Arc::new(settings);
+        self.state.lock().reconfigure(settings);
     }
 
     /// A session for this process, with every right.
     pub fn session(&self) -> Session {
-        self.open(access::Rights::all())
+        self.open(access::Rights::Own, usize::MAX)
     }
 
     /// Saves `FULL` topics and removes what departed owners left. Call it a few times a second, and before exit.
@@ -93,8 +92,8 @@ impl Server {
         durable::save(&self.store, &self.state).await;
     }
 
-    fn open(&self, rights: access::Rights) -> Session {
-        Session { id: self.state.lock().open(rights), state: self.state.clone() }
+    fn open(&self, rights: access::Rights, max_behind: usize) -> Session {
+        Session { id: self.state.lock().open(rights, max_behind), state: self.state.clone() }
     }
 
     fn settings(&self) -> Arc<Settings> {
@@ -106,6 +105,7 @@ impl Session {
     /// Handles requests, or answers for those that could not be read. Returns whether the session can take more.
     pub fn handle(&self, requests: impl IntoIterator<Item = protocol::Parsed<Request>>) -> bool {
         let mut state = self.state.lock();
+        state.batch += 1;
         requests.into_iter().for_each(|request| state.handle(self.id, request));
         state.outbox(self.id).has_room()
     }

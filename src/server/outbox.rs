@@ -17,6 +17,7 @@ pub(super) struct Outbox {
     behind: usize,
     behind_bytes: usize,
     max_behind: usize,
+    last_batch: u64,
     closed: Option<String>,
     waker: Option<Waker>,
 }
@@ -30,10 +31,12 @@ impl Outbox {
         self.add(event.into(), 0);
     }
 
-    /// An event that the client did not ask for just now.
-    pub fn push(&mut self, event: Event) {
+    /// An event that the client did not ask for just now, caused by the server's `batch`th batch of requests.
+    pub fn push(&mut self, event: Event, batch: u64) {
+        // No client can read while a batch is being handled, so only earlier batches count against it.
+        let is_late = std::mem::replace(&mut self.last_batch, batch) != batch && self.behind >= self.max_behind;
         // The check comes first, so that one message larger than the limit still reaches a client that keeps up.
-        if self.behind >= self.max_behind || self.behind_bytes >= MAX_BEHIND_BYTES {
+        if is_late || self.behind_bytes >= MAX_BEHIND_BYTES {
             self.events = VecDeque::new();
             return self.close(format!("too slow: {} updates ({} KiB) behind", self.behind, self.behind_bytes >> 10));
         }

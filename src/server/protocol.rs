@@ -13,6 +13,7 @@ use super::Properties;
 use crate::payload::{convert, json, sniff};
 use crate::topic::{Message, Meta, Role, TopicType, path};
 
+const MAX_OBJECTS: usize = 250_000;
 const JSON_SPACE: [char; 4] = [' ', '\t', '\r', '\n'];
 
 pub enum Request {
@@ -170,6 +171,10 @@ fn read_frame<'a, T>(frame: &'a str, read: fn(Fields<'a>) -> Result<T, Failure>,
         return out.push(one(frame));
     }
     match serde_json::from_str::<Vec<&RawValue>>(frame) {
+        Ok(objects) if objects.len() > MAX_OBJECTS => out.push(Parsed {
+            id: None,
+            body: Err(Failure::new("limit", format!("a frame may hold {MAX_OBJECTS} objects"))),
+        }),
         Ok(objects) => out.extend(objects.into_iter().map(|object| one(object.get()))),
         Err(error) => out.push(Parsed { id: None, body: Err(Failure::new("bad_request", error.to_string())) }),
     }

@@ -34,6 +34,8 @@ struct Client {
 pub(super) struct State {
     pub settings: Arc<Settings>,
     pub topics: Topics,
+    /// Counts the batches of requests.
+    pub batch: u64,
     clients: Slab<Client>,
     /// A client stands here once for each of its selectors that holds the pattern.
     subscribers: Index<Vec<usize>>,
@@ -48,6 +50,7 @@ impl State {
         Self {
             settings: Arc::new(settings),
             topics: Topics::default(),
+            batch: 0,
             clients: Slab::new(),
             subscribers: Index::default(),
             generation: 1,
@@ -56,10 +59,10 @@ impl State {
         }
     }
 
-    pub fn open(&mut self, rights: Rights) -> usize {
+    pub fn open(&mut self, rights: Rights, max_behind: usize) -> usize {
         self.clients.insert(Client {
             rights,
-            outbox: Outbox::new(self.settings.max_queue),
+            outbox: Outbox::new(max_behind),
             relay: String::new(),
             owner: None,
             properties: Properties::default(),
@@ -81,6 +84,14 @@ impl State {
         }
     }
 
+    /// Closes the clients whose login the new settings would not grant in the same way.
+    pub fn reconfigure(&mut self, settings: Settings) {
+        for (_, client) in self.clients.iter_mut().filter(|(_, client)| !client.rights.survive(&settings)) {
+            client.outbox.close("this client's rights have changed; connect again".into());
+        }
+        self.settings = Arc::new(settings);
+    }
+
     pub fn remove_abandoned(&mut self) {
         let grace = self.settings.heartbeat * 2;
         let abandoned: Vec<_> = self.departed.extract_if(|_, since| since.elapsed() >= grace).collect();
@@ -92,7 +103,7 @@ impl State {
     }
 
     pub fn is_admitted(&self, id: usize) -> bool {
-        self.clients[id].rights.admitted
+        self.clients[id].rights.is_admitted()
     }
 
     pub fn handle(&mut self, client: usize, Parsed { id, body }: Parsed<Request>) {
@@ -117,7 +128,12 @@ impl State {
                 client.failed_logins += u8::from(rights.is_none());
                 client.rights = rights.ok_or(Failure::new("unauthorized", "the principal or the password is wrong"))?;
             }
-            _ if !client.rights.admitted => return Err(Failure::new("unauthorized", "log in first")),
+            _ if !client.rights.is_admitted() => return Err(Failure::new("unauthorized", "log in first")),
+            Request::Subscribe(_) | Request::Fetch(_) | Request::Watch(_) | Request::Owned
+                if !client.outbox.has_room() =>
+            {
+                return Err(Failure::new("limit", "too many answers are waiting; read them first"));
+            }
             Request::Publish { path, message, properties } => {
                 let published = self.publish(id, &path, message, properties);
                 published.map_err(|failure| Failure { path: Some(path), ..failure })?;
@@ -166,7 +182,12 @@ impl State {
         properties: Option<Properties>,
     ) -> Result<(), Failure> {
         let Client { rights, owner, properties: usual, .. } = &self.clients[id];
-        let properties = properties.unwrap_or(*usual);
+        // An ordinary client that states no properties leaves those of an ordinary client's topic as they are.
+        let existing =
+            || self.topics.by_path.get(path).filter(|topic| topic.owner.is_none()).map(|topic| topic.properties);
+        let properties = properties
+            .or_else(|| (owner.is_none() && *usual == Properties::default()).then(existing).flatten())
+            .unwrap_or(*usual);
         if !rights.may_write(path) {
             return Err(Failure::new("forbidden", "this user may not write there"));
         }
@@ -199,7 +220,7 @@ impl State {
                 ids.dedup();
                 (*generation, *audience) = (self.generation, ids.into());
             }
-            audience.iter().for_each(|id| self.clients[*id].outbox.push(Event::Update(update.clone())));
+            audience.iter().for_each(|id| self.clients[*id].outbox.push(Event::Update(update.clone()), self.batch));
         }
         if outcome.presence_changed && !self.watches.is_empty() {
             self.review(&Filter::exact(path).into(), 0);
@@ -278,7 +299,7 @@ impl State {
                     && holders.any(|holder| relay.is_empty() || clients[*holder].relay != *relay)
             });
             if let Some(notice) = notice {
-                self.clients[session].outbox.push(notice.into());
+                self.clients[session].outbox.push(notice.into(), self.batch);
             }
         }
     }

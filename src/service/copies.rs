@@ -1,5 +1,7 @@
 //! Keeps each target's copies true to the source's current values, through changes of demand and broken links.
 
+use std::collections::BTreeSet;
+
 use foldhash::HashSet;
 
 use super::Turn;
@@ -48,18 +50,15 @@ impl Copies<'_> {
 
     /// A target's demand has changed in these regions: gives it the values that it now wants, and removes the others.
     pub fn reconcile(&mut self, index: usize, touched: &[(Filter, Option<Pattern>)]) {
-        let mut served = HashSet::default();
-        let in_region = |(region, arrived): &(Filter, Option<Pattern>)| (self.routes.kept_in(region), arrived.clone());
-        let regions: Vec<_> = touched.iter().map(in_region).filter(|(ids, _)| !ids.is_empty()).collect();
-        for (id, arrived) in regions.iter().flat_map(|(ids, arrived)| ids.iter().map(move |id| (*id, arrived.as_ref())))
-        {
+        let regions: HashSet<&Filter> = touched.iter().map(|(region, _)| region).collect();
+        let arrived: HashSet<&Pattern> = touched.iter().filter_map(|(_, arrived)| arrived.as_ref()).collect();
+        for id in regions.into_iter().flat_map(|region| self.routes.kept_in(region)).collect::<BTreeSet<_>>() {
             let topic = self.routes.judge(id, self.targets, self.subscriptions);
             let (route, target) = (&mut topic.routes[index], &mut self.targets[index]);
             let Ok(address) = &route.address else { continue };
             // A server that keeps nothing cannot greet a later subscriber, so the relay does, if nobody else would hear it twice.
             let greets = !target.plan.endpoint.kind.capabilities().retains
-                && !served.contains(&id)
-                && arrived.is_some_and(|arrived| target.demand.is_alone(arrived, &address.path));
+                && target.demand.sole_asker(&address.path).is_some_and(|asker| arrived.contains(asker));
             if !route.wanted {
                 if std::mem::take(&mut route.has_copy) && target.removes_copies() {
                     target.remove_copy(address.clone(), self.turn);
@@ -68,7 +67,6 @@ impl Copies<'_> {
                 topic.current.as_ref().filter(|current| current.is_confirmed && (!route.has_copy || greets))
             {
                 target.offer(route, &current.message, self.turn);
-                served.insert(id);
             }
             self.routes.file(id);
         }

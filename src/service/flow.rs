@@ -17,7 +17,7 @@ use super::{Shared, Turn};
 use crate::config::ServicePlan;
 use crate::connector::{LinkError, SourceEvent};
 use crate::delivery::{Aside, Backlog, DropReason, Item};
-use crate::demand::{Knowledge, Step, Tag};
+use crate::demand::{Closing, Knowledge, Step, Tag};
 use crate::net::pace;
 use crate::payload::schema::TableId;
 use crate::topic::{Address, Filter, Message, Role, unix_millis};
@@ -49,6 +49,8 @@ pub(super) struct Flow {
     pub bytes_in: u64,
     /// The service is stopping, and reads no more.
     pub closing: bool,
+    /// After a swap of targets, subscriptions stay open until the successors know their demand, or until this.
+    pub hold_until: Option<Instant>,
     events: Vec<SourceEvent>,
     origins: VecDeque<(u64, Origin)>,
     batch: u64,
@@ -72,6 +74,7 @@ impl Flow {
             messages_in: 0,
             bytes_in: 0,
             closing: false,
+            hold_until: None,
             events: Vec::new(),
             origins: VecDeque::new(),
             batch: 0,
@@ -95,11 +98,12 @@ impl Flow {
             more |= self.targets[index].receive(cx, turn);
             self.tend(cx, index, turn);
         }
-        // The source stays unread while a target is swapped, so that its successor misses nothing.
-        let listening =
-            !self.closing && !self.is_blocked() && self.targets.iter().all(|target| target.leaving.is_none());
+        let (steady, listening) = (self.is_steady(), self.is_listening());
         if listening {
-            more |= self.read(cx, turn) | self.reenter(cx, turn);
+            more |= self.read(cx, turn);
+        }
+        if steady && !self.is_blocked_downstream() {
+            more |= self.reenter(cx, turn);
         }
         let (awaited, may_spool) = (!self.origins.is_empty(), self.shared.acknowledge_from_disk);
         for target in &mut self.targets {
@@ -108,19 +112,31 @@ impl Flow {
         more |= self.aside.poll(cx, turn.millis)
             | self.tables.as_mut().is_some_and(|tables| tables.poll(cx, self.closing, turn));
         more |= self.acknowledge();
-        let may_close =
-            !self.closing && self.targets.iter().all(|target| target.demand.is_settled() && target.leaving.is_none());
-        if may_close && self.discarding == Some(false) {
+        let closing = Closing {
+            open: steady && self.hold_until.is_none_or(|until| until <= turn.now || self.is_settled()),
+            inherited: steady && self.is_settled(),
+        };
+        if closing.inherited && self.discarding == Some(false) {
             self.discarding = Some(true);
             self.intake.subscriptions.request_fence();
         }
-        if let Err(error) = self.intake.write(cx, may_close, listening, turn.now) {
+        if let Err(error) = self.intake.write(cx, closing, listening, turn.now) {
             self.disconnect(cx, Some(error), turn);
         }
-        more || (!listening
-            && !self.closing
-            && !self.is_blocked()
-            && self.targets.iter().all(|target| target.leaving.is_none()))
+        more || (!listening && self.is_listening())
+    }
+
+    fn is_steady(&self) -> bool {
+        !self.closing && self.targets.iter().all(|target| target.leaving.is_none())
+    }
+
+    /// The source stays unread while a target is swapped, so that its successor misses nothing.
+    fn is_listening(&self) -> bool {
+        self.is_steady() && !self.is_blocked()
+    }
+
+    fn is_settled(&self) -> bool {
+        self.targets.iter().all(|target| target.demand.is_settled())
     }
 
     /// Whether something waits on the clock, so that the next turn should come soon.
@@ -147,8 +163,11 @@ impl Flow {
     }
 
     pub fn is_blocked(&self) -> bool {
-        let held = self.tables.iter().flat_map(Tables::backlogs).any(Backlog::is_blocking);
-        held || self.aside.is_blocking()
+        self.is_blocked_downstream() || self.tables.iter().flat_map(Tables::backlogs).any(Backlog::is_blocking)
+    }
+
+    fn is_blocked_downstream(&self) -> bool {
+        self.aside.is_blocking()
             || self
                 .targets
                 .iter()
@@ -255,7 +274,7 @@ impl Flow {
         self.disconnect(cx, None, turn)
     }
 
-    fn disconnect(&mut self, cx: &mut Context<'_>, error: Option<LinkError>, turn: Turn) -> bool {
+    pub fn disconnect(&mut self, cx: &mut Context<'_>, error: Option<LinkError>, turn: Turn) -> bool {
         self.intake.disconnect(cx, error);
         self.origins.retain(|(_, origin)| !matches!(origin, Origin::Source(_)));
         (self.audit_at, self.discarding) = (None, None);
@@ -290,7 +309,14 @@ impl Flow {
         }
         let topic = self.routes.get(id);
         let is_needed = message.role != Role::Event || topic.routes.iter().any(|route| route.wanted);
-        if (is_stray && topic.owner.is_some()) || !is_needed || message.has_crossed(&self.shared.identity.mark) {
+        let is_echo = message.has_crossed(&self.shared.identity.mark);
+        if is_echo && message.role != Role::Event {
+            // The value now comes from the other side, and is that service's to look after.
+            topic.current = None;
+            topic.routes.iter_mut().for_each(|route| route.has_copy = false);
+        }
+        if (is_stray && topic.owner.is_some()) || !is_needed || is_echo {
+            self.routes.file(id);
             self.targets.iter_mut().for_each(|target| target.outlet.backlog.pass_over(None));
         } else if message.payload.len() > self.plan.source.max_message_bytes {
             let reason = format!(
@@ -333,18 +359,13 @@ impl Flow {
     /// Lets held records and resent messages back in. Returns whether any came.
     fn reenter(&mut self, cx: &mut Context<'_>, turn: Turn) -> bool {
         let before = self.origins.len();
-        // Until demand is known again after a restart, held records would be filtered out as unwanted.
-        let demand_known = self.targets.iter().all(|target| target.demand.is_settled());
-        while demand_known && self.origins.len() - before < REENTRIES {
+        while self.origins.len() - before < REENTRIES {
             if let Some((table, address, outputs)) = self.tables.as_mut().and_then(|tables| tables.release(turn.now)) {
                 self.origins.push_back((turn.batch, Origin::Held(table)));
-                self.locate(&address)
-                    .into_iter()
-                    .zip([outputs])
-                    .for_each(|(id, outputs)| self.convert(id, outputs, false, turn));
+                self.readmit(&address, |flow, id| flow.convert(id, outputs, false, turn));
             } else if let Some((entry, item)) = self.aside.poll_resend(cx) {
                 self.origins.push_back((turn.batch, Origin::Aside(None, entry)));
-                self.locate(&item.address).into_iter().for_each(|id| self.process(id, &item.message, false, turn));
+                self.readmit(&item.address, |flow, id| flow.process(id, &item.message, false, turn));
             } else {
                 break;
             }
@@ -358,10 +379,15 @@ impl Flow {
         self.origins.len() > before
     }
 
-    fn locate(&mut self, address: &Address) -> Option<usize> {
-        self.routes
-            .find(&address.name, &self.targets)
-            .inspect(|id| _ = self.routes.judge(*id, &self.targets, &self.intake.subscriptions))
+    fn readmit(&mut self, address: &Address, handle: impl FnOnce(&mut Self, usize)) {
+        let Some(id) = self.routes.find(&address.name, &self.targets) else { return };
+        let is_watched = self.routes.judge(id, &self.targets, &self.intake.subscriptions).owner.is_some();
+        handle(self, id);
+        // With no subscription open, nothing says that a value from earlier is still the current one.
+        if !is_watched {
+            self.routes.get(id).current = None;
+            self.routes.file(id);
+        }
     }
 
     /// Tells the origins of every batch that all targets have confirmed or saved. Returns whether that frees anything.
@@ -382,13 +408,11 @@ impl Flow {
             .chain([&self.aside])
             .filter_map(Aside::oldest_unsafe_batch);
         let downstream = pending.chain(asides).min().unwrap_or(u64::MAX);
-        let held = self
-            .tables
-            .iter()
-            .flat_map(Tables::backlogs)
-            .filter_map(Backlog::oldest_unsafe)
-            .map(|item| item.batch)
-            .min();
+        let oldest_held = |held: &Backlog| match self.shared.acknowledge_from_disk || held.disk_bytes() == 0 {
+            true => held.oldest_unsafe().map(|item| item.batch),
+            false => Some(0),
+        };
+        let held = self.tables.iter().flat_map(Tables::backlogs).filter_map(oldest_held).min();
         let (mut position, mut freed) = (None, false);
         let mut index = 0;
         while let Some((batch, origin)) = self.origins.get(index).filter(|(batch, _)| *batch < downstream) {

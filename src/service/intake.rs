@@ -8,7 +8,7 @@ use tracing::{debug, warn};
 use super::{Link, Shared};
 use crate::config::ServicePlan;
 use crate::connector::{Connector, LinkError, Linked, Reading, Source, SourceEvent};
-use crate::demand::{Step, Subscriptions};
+use crate::demand::{Closing, Step, Subscriptions};
 use crate::topic::Pattern;
 
 const REFUSAL_RETRY: Duration = Duration::from_secs(5);
@@ -87,9 +87,12 @@ impl Intake {
         Some(step)
     }
 
-    /// Sends the requests that are due, and acknowledgements. Nothing is closed unless `may_close`.
-    pub fn write(&mut self, cx: &mut Context<'_>, may_close: bool, listening: bool, now: Instant) -> Linked<()> {
-        let Some(source) = self.link.get_mut() else { return Ok(()) };
+    /// Sends the requests that are due, and acknowledgements.
+    pub fn write(&mut self, cx: &mut Context<'_>, closing: Closing, listening: bool, now: Instant) -> Linked<()> {
+        let Some(source) = self.link.get_mut() else {
+            self.subscriptions.compact();
+            return Ok(());
+        };
         if now - self.retried >= REFUSAL_RETRY {
             self.retried = now;
             self.subscriptions.retry_refused();
@@ -97,7 +100,7 @@ impl Intake {
         if self.subscriptions.unanswered() == 0 || !listening {
             self.progressed = now;
         }
-        self.subscriptions.send_due(may_close, |number, step| source.request(number, step));
+        self.subscriptions.send_due(closing, |number, step| source.request(number, step));
         self.flushed = source.flush(cx, listening)?;
         if now - self.progressed > self.patience {
             return Err(LinkError::Down(format!("no subscription has been answered for {:?}", self.patience)));

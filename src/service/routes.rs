@@ -119,7 +119,7 @@ impl Routes {
             for (route, target) in topic.routes.iter_mut().zip(targets) {
                 let landing = route.address.as_ref().map_or("", |address| &address.path);
                 let presumed = || {
-                    self.resumed
+                    (self.resumed || target.presumes)
                         && !target.demand.is_settled()
                         && target.scope.iter().any(|all| all.matches(&topic.path))
                 };

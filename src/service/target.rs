@@ -35,6 +35,8 @@ pub(super) struct Target {
     pub leftovers: HashSet<Arc<str>>,
     /// Whether every copy on the target stands for a current value at the source.
     pub mirrors_values: bool,
+    /// Until its demand is known it takes everything, since messages may be owed to a predecessor's subscribers.
+    pub presumes: bool,
     pub watcher_failure: Option<LinkError>,
     /// Whether an event stays an event, and does not become the target's current value.
     keeps_events: bool,
@@ -72,6 +74,7 @@ impl Target {
             scope: service.scope(&plan),
             leaving: None,
             leftovers: HashSet::default(),
+            presumes: false,
             watcher_failure: None,
             keeps_events: same_kind,
             leased: HashSet::default(),

@@ -15,7 +15,7 @@ use super::flow::Flow;
 use super::tables::Tables;
 use super::target::Target;
 use super::{AsideAction, AsideOutcome, Explanation, Lease, ServiceReport, Shared, Turn, why};
-use crate::config::ServicePlan;
+use crate::config::{ServicePlan, TargetPlan};
 use crate::connector::Reading;
 use crate::delivery::Backlog;
 use crate::topic::Filter;
@@ -25,6 +25,8 @@ const IDLE_TICK: Duration = Duration::from_secs(1);
 /// How long targets get to confirm what is pending before the rest is spooled: at a stop, and when one is swapped.
 const STOP_DRAIN: Duration = Duration::from_secs(5);
 const SWAP_DRAIN: Duration = Duration::from_secs(1);
+/// Long enough for Mosquitto's next count of its subscriptions.
+const SUCCESSION: Duration = Duration::from_secs(15);
 const GOODBYE: Duration = Duration::from_millis(250);
 
 pub(super) enum Command {
@@ -204,7 +206,12 @@ impl Task {
     }
 
     /// Drains and closes the targets for which `leaves` holds. They stay in the list, for the caller to remove.
-    async fn retire(&mut self, leaves: impl Fn(&Target) -> bool, drain: Duration, remove_copies: bool) -> Break {
+    async fn retire(
+        &mut self,
+        leaves: impl Fn(&Target) -> bool,
+        drain: Duration,
+        keeps_copies: impl Fn(&Target) -> bool,
+    ) -> Break {
         let leaving: Vec<usize> =
             (0..self.flow.targets.len()).filter(|index| leaves(&self.flow.targets[*index])).collect();
         if leaving.is_empty() {
@@ -214,9 +221,10 @@ impl Task {
             let turn = self.flow.begin_turn();
             for &index in &leaving {
                 self.flow.targets[index].leave(turn.now + drain);
-                if remove_copies {
-                    self.flow.targets[index].demand.clear();
-                    self.flow.tend(cx, index, turn);
+                let keeps_copies = keeps_copies(&self.flow.targets[index]);
+                self.flow.targets[index].demand.clear();
+                self.flow.tend(cx, index, turn);
+                if !keeps_copies {
                     self.flow.copies(turn).reconcile(index, &[(Filter::branch(""), None)]);
                 }
             }
@@ -226,8 +234,10 @@ impl Task {
         if let Break::Deposed = self.drive().await {
             return Break::Deposed;
         }
+        let mut abandoned = false;
         for target in self.flow.targets.iter_mut().filter(|target| target.leaving.is_some()) {
             if target.outlet.backlog.oldest_unsafe().is_some() {
+                abandoned = true;
                 let cause = target.outlet.backlog.disk_failure().unwrap_or("the spool has no room for them");
                 error!("{}: stopping with messages that are neither delivered nor on disk: {cause}", target.label);
             }
@@ -236,11 +246,23 @@ impl Task {
                 let _ = poll_fn(|cx| Poll::Ready(sink.flush(cx, false))).await;
             }
         }
+        // What was abandoned must never be acknowledged, and a new connection has the source send it again.
+        if abandoned && self.flow.awaits_acknowledgement() && !self.flow.closing {
+            let turn = self.flow.begin_turn();
+            poll_fn(|cx| Poll::Ready(self.flow.disconnect(cx, None, turn))).await;
+        }
         Break::Drained
     }
 
     async fn retarget(&mut self, plan: Arc<ServicePlan>) -> Break {
-        if let Break::Deposed = self.retire(|target| !plan.targets.contains(&target.plan), SWAP_DRAIN, true).await {
+        let succeeds = |old: &TargetPlan, new: &TargetPlan| {
+            (&old.name, &old.endpoint, &old.mapping) == (&new.name, &new.endpoint, &new.mapping)
+        };
+        let predecessors: Vec<_> = self.flow.targets.iter().map(|target| target.plan.clone()).collect();
+        let has_successor = |target: &Target| plan.targets.iter().any(|new| succeeds(&target.plan, new));
+        if let Break::Deposed =
+            self.retire(|target| !plan.targets.contains(&target.plan), SWAP_DRAIN, has_successor).await
+        {
             return Break::Deposed;
         }
         let mut old: Vec<Option<Target>> =
@@ -252,6 +274,11 @@ impl Task {
                 Some(kept) => kept,
                 None => Target::open(&self.flow.shared, &plan, wanted).await,
             };
+            if position.is_none() {
+                let has_held = self.flow.tables.iter().flat_map(Tables::backlogs).any(|held| held.pending() > 0);
+                target.presumes = has_held || predecessors.iter().any(|old| succeeds(old, wanted));
+                self.flow.hold_until = target.presumes.then(|| Instant::now() + SUCCESSION).or(self.flow.hold_until);
+            }
             target.set_leases(&plan, &self.leases);
             self.flow.targets.push(target);
             earlier.push(position);
@@ -263,7 +290,7 @@ impl Task {
 
     async fn stop(&mut self, stop: Stop) {
         self.flow.closing = true;
-        if let Break::Deposed = self.retire(|_| true, STOP_DRAIN, stop != Stop::HandOver).await {
+        if let Break::Deposed = self.retire(|_| true, STOP_DRAIN, |_| stop == Stop::HandOver).await {
             return;
         }
         let keeps_session = self.flow.plan.source.kind.capabilities().redelivers.is_some()

@@ -9,11 +9,12 @@ use bytes::Bytes;
 use redb::{ReadableDatabase, ReadableTable, TableDefinition};
 use tracing::error;
 
-use super::frame::{self, FORMAT, Label};
+use super::frame::{self, FORMAT, Header, Label};
 use super::{Catalog, Change, salvage};
 
 pub(super) const RECORDS: TableDefinition<(&str, u64), &[u8]> = TableDefinition::new("records");
 pub(super) const FLOORS: TableDefinition<&str, u64> = TableDefinition::new("floors");
+const MARKS: TableDefinition<&str, &[u8]> = TableDefinition::new("marks");
 const META: TableDefinition<&str, u64> = TableDefinition::new("meta");
 const CACHE_BYTES: usize = 4 << 20;
 
@@ -65,6 +66,7 @@ impl Database {
         self.with(|database| {
             let transaction = database.begin_write()?;
             let (mut records, mut floors) = (transaction.open_table(RECORDS)?, transaction.open_table(FLOORS)?);
+            let mut marks = transaction.open_table(MARKS)?;
             for (queue, change) in &changes {
                 for key in &change.delete {
                     records.remove((&**queue, *key))?;
@@ -74,8 +76,11 @@ impl Database {
                     records.insert((&**queue, header.key), &frame::encode(&label, body)[..])?;
                 }
                 floors.insert(&**queue, change.floor)?;
+                // Salvage reads only frames, so the floor is written as one too.
+                let label = Label { queue: queue.to_string(), floor: change.floor, header: Header::default() };
+                marks.insert(&**queue, &frame::encode(&label, &[])[..])?;
             }
-            drop((records, floors));
+            drop((records, floors, marks));
             Ok(transaction.commit()?)
         })?;
         for (queue, change) in changes {

@@ -16,7 +16,7 @@ pub struct Header {
     pub end: u64,
     pub count: u32,
     pub bytes: u64,
-    /// When the oldest item arrived, in milliseconds since 1970.
+    /// When the oldest item arrived or was written, in milliseconds since 1970.
     pub at: u64,
     /// Text that can be listed without reading the body.
     pub notes: Vec<String>,

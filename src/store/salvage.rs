@@ -56,7 +56,10 @@ fn scan(file: &mut File) -> io::Result<BTreeMap<String, Found>> {
             if let Some((label, _)) = frame::decode(&read_at(file, offset, length)?) {
                 let found = queues.entry(label.queue).or_default();
                 found.floor = found.floor.max(label.floor);
-                found.frames.insert(label.header.key, (label.header, offset, length));
+                let age = |header: &Header| (header.end, header.at);
+                if found.frames.get(&label.header.key).is_none_or(|(other, ..)| age(other) < age(&label.header)) {
+                    found.frames.insert(label.header.key, (label.header, offset, length));
+                }
                 unread = offset + length as u64;
             }
         }

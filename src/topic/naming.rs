@@ -16,6 +16,7 @@ pub struct Naming {
     /// Whole levels that mean something else to the server: one character each, or empty.
     pub reserved_levels: &'static [&'static str],
     pub max_bytes: usize,
+    pub max_levels: usize,
     /// Names that the server cannot take and that have no escape.
     pub forbids: Option<Forbidden>,
 }
@@ -30,8 +31,14 @@ impl PartialEq for Forbidden {
 }
 
 impl Naming {
-    pub const PLAIN: Self =
-        Self { separator: '/', reserved: "", reserved_levels: &[], max_bytes: path::MAX_BYTES, forbids: None };
+    pub const PLAIN: Self = Self {
+        separator: '/',
+        reserved: "",
+        reserved_levels: &[],
+        max_bytes: path::MAX_BYTES,
+        max_levels: path::MAX_LEVELS,
+        forbids: None,
+    };
 
     /// Plain names, without the characters for which `forbidden` holds.
     pub const fn without(forbidden: fn(char) -> bool) -> Self {
@@ -69,7 +76,10 @@ impl Naming {
     }
 
     fn join<'a>(&self, levels: impl Iterator<Item = Option<Cow<'a, str>>>) -> Option<String> {
-        let name = levels.collect::<Option<Vec<_>>>()?.join(self.separator.encode_utf8(&mut [0; 4]));
+        let name = levels
+            .collect::<Option<Vec<_>>>()
+            .filter(|levels| levels.len() <= self.max_levels)?
+            .join(self.separator.encode_utf8(&mut [0; 4]));
         (name.len() <= self.max_bytes).then_some(name)
     }
 

@@ -113,9 +113,11 @@ impl<'a> Log<'a> {
         let Some((id, after)) = ids.find(|(id, _)| self.clients.contains_key(*id)) else { return };
         let left = ["disconnect", "closed its connection"].iter().any(|word| after.contains(word))
             || before.starts_with("Bad socket");
+        // These two are logged for a second connection that claims the id.
+        let is_about_this_client = !after.contains("taken over") && !after.contains("not authori");
         if before == "Expiring c" {
             self.forget(id);
-        } else if let Some(client) = self.clients.get_mut(id).filter(|_| left && !after.contains("taken over")) {
+        } else if let Some(client) = self.clients.get_mut(id).filter(|_| left && is_about_this_client) {
             client.offline = true;
             match client.session {
                 Session::Lasting | Session::ProbablyLasting if !client.filters.is_empty() => {}

@@ -1,12 +1,14 @@
 //! MQTT 5 brokers. Packets are rumqttc's; the connection is ours, so that reads, writes and acknowledgements batch.
 
 mod log;
+mod packets;
 mod session;
 mod sink;
 mod source;
 mod watch;
 
 pub use log::fuzz_log;
+pub use packets::fuzz_packets;
 
 use std::convert::Infallible;
 
@@ -19,7 +21,8 @@ use crate::topic::{Filter, Naming, Pattern};
 /// On retained messages: who made the copy, so that a later run can tell its own leftovers from other people's values.
 const OWNER_PROPERTY: &str = "Topic-Relay-Owner";
 
-const NAMING: Naming = Naming::without(|c| matches!(c, '+' | '#') || is_forbidden(c));
+/// Mosquitto disconnects a client that sends a deeper name.
+const NAMING: Naming = Naming { max_levels: 201, ..Naming::without(|c| matches!(c, '+' | '#') || is_forbidden(c)) };
 
 /// A broker disconnects a client that sends one of these in any string.
 fn is_forbidden(c: char) -> bool {

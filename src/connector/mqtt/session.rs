@@ -3,12 +3,13 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use bytes::BytesMut;
+use rumqttc::mqttbytes::QoS;
 use rumqttc::mqttbytes::v5::{
     ConnAckProperties, Connect, ConnectAuth, ConnectProperties, ConnectReturnCode, Disconnect, DisconnectProperties,
     DisconnectReasonCode, Packet, RetainForwardRule, Subscribe, SubscribeFilter, SubscribeProperties, Unsubscribe,
 };
-use rumqttc::mqttbytes::{Error, QoS};
+
+use super::packets::decode;
 
 use crate::connector::transport::{self, Tunnel};
 use crate::connector::wire::Wire;
@@ -59,7 +60,9 @@ impl Session {
             }
             _ => decode(input),
         });
-        let Packet::ConnAck(answer) = first.await? else { return Err(LinkError::Refused(NO_MQTT_5.into())) };
+        let Some(Packet::ConnAck(answer)) = first.await?.other() else {
+            return Err(LinkError::Refused(NO_MQTT_5.into()));
+        };
         match answer.code {
             ConnectReturnCode::Success => {}
             ConnectReturnCode::BadUserNamePassword | ConnectReturnCode::NotAuthorized => {
@@ -84,6 +87,10 @@ impl Session {
     /// One of the limits that the broker announced.
     pub fn granted<T>(&self, limit: impl Fn(&ConnAckProperties) -> Option<T>) -> Option<T> {
         self.granted.as_ref().and_then(limit)
+    }
+
+    pub fn max_packet_bytes(&self) -> usize {
+        self.granted(|granted| granted.max_packet_size).map_or((1 << 28) - 1, |size| size as usize)
     }
 
     /// For packets that the caller has made valid.
@@ -125,25 +132,5 @@ impl Session {
             reason_code: DisconnectReasonCode::NormalDisconnection,
             properties: forget.then_some(properties),
         }));
-    }
-}
-
-pub(super) fn decode(input: &mut BytesMut) -> Linked<Option<Packet>> {
-    use DisconnectReasonCode as Code;
-    match Packet::read(input, None) {
-        Err(Error::InsufficientBytes(_)) => Ok(None),
-        Err(error) => Err(LinkError::Down(format!("the broker sent a malformed packet: {error}"))),
-        Ok(Packet::Disconnect(Disconnect { reason_code, .. })) => {
-            let text = format!("the broker disconnected: {reason_code:?}");
-            Err(match reason_code {
-                Code::PacketTooLarge
-                | Code::TopicNameInvalid
-                | Code::PayloadFormatInvalid
-                | Code::MalformedPacket
-                | Code::ProtocolError => LinkError::Poisoned(text),
-                _ => LinkError::Down(text),
-            })
-        }
-        Ok(packet) => Ok(Some(packet)),
     }
 }

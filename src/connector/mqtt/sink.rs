@@ -4,16 +4,16 @@ use std::task::Context;
 
 use bytes::Bytes;
 use rumqttc::mqttbytes::QoS;
-use rumqttc::mqttbytes::v5::{Packet, PubAckReason, Publish, PublishProperties};
+use rumqttc::mqttbytes::v5::{Packet, Publish, PublishProperties};
 
-use super::session::{Session, decode};
+use super::packets::{Incoming, decode};
+use super::session::Session;
 use super::{NAMING, OWNER_PROPERTY, is_forbidden, write_filter};
 use crate::connector::endpoint::Purpose;
 use crate::connector::receipts::{Answer, Receipts};
 use crate::connector::{Dial, Link, Linked, Refusal, Sink, SinkEvent, Writing};
 use crate::topic::{Address, Message, Meta, Role, VIA_HEADER, unix_millis};
 
-const MAX_PACKET_BYTES: usize = (1 << 28) - 1;
 /// Publishes use the packet identifiers up to this one, and the search for leftovers those above.
 const PUBLISH_IDS: u64 = 1 << 15;
 
@@ -47,9 +47,7 @@ pub(super) async fn open(dial: Dial, writing: Writing) -> Linked<Box<dyn Sink>> 
     Ok(Box::new(MqttSink {
         max_in_flight: session.granted(|granted| granted.receive_max).map_or(u64::MAX, u64::from).clamp(1, PUBLISH_IDS)
             as usize,
-        max_packet_bytes: session
-            .granted(|granted| granted.max_packet_size)
-            .map_or(MAX_PACKET_BYTES, |size| size as usize),
+        max_packet_bytes: session.max_packet_bytes(),
         qos_1_allowed: session.granted(|granted| granted.max_qos) != Some(0),
         retain_allowed: session.granted(|granted| granted.retain_available) != Some(0),
         plain: [None, Some(owner.as_str())].map(|owner| packet(&Meta::default(), &mark, owner)),
@@ -166,40 +164,38 @@ impl MqttSink {
         while let Some(packet) = decode(&mut self.session.wire.input)? {
             self.session.wire.pulse.answered();
             match packet {
-                Packet::PubAck(answer) => {
+                Incoming::PubAck { packet_id, reason } => {
                     let oldest = self.receipts.oldest_ticket();
-                    let ticket =
-                        oldest + (u64::from(answer.pkid) + PUBLISH_IDS - 1 - oldest % PUBLISH_IDS) % PUBLISH_IDS;
-                    self.receipts.answer(ticket, read_answer(answer.reason));
+                    let ticket = oldest + (u64::from(packet_id) + PUBLISH_IDS - 1 - oldest % PUBLISH_IDS) % PUBLISH_IDS;
+                    self.receipts.answer(ticket, read_answer(reason));
                 }
-                Packet::PingResp => {
+                Incoming::Other(packet) if matches!(*packet, Packet::PingResp) => {
                     self.receipts.fence_answered();
                     events.extend(std::mem::take(&mut self.listing_leftovers).then_some(SinkEvent::LeftoversListed));
                 }
-                Packet::Publish(publish) => {
-                    if publish.qos != QoS::AtMostOnce {
-                        self.session.acknowledge(publish.pkid);
-                    }
-                    let mut properties = publish.properties.iter().flat_map(|properties| &properties.user_properties);
-                    if publish.retain && properties.any(|(name, value)| name == OWNER_PROPERTY && *value == self.owner)
-                    {
+                Incoming::Publish(publish) => {
+                    publish.packet_id.into_iter().for_each(|id| self.session.acknowledge(id));
+                    if publish.retain && publish.owner.as_ref() == Some(&self.owner) {
                         events.extend(NAMING.to_path(&publish.topic).map(SinkEvent::Leftover));
                     }
                 }
-                _ => {}
+                Incoming::Other(_) => {}
             }
         }
         Ok(())
     }
 }
 
-fn read_answer(reason: PubAckReason) -> Answer {
-    let text = || format!("the broker answered {reason:?}");
-    match reason {
-        PubAckReason::Success => Answer::Taken,
-        PubAckReason::NoMatchingSubscribers => Answer::Unheard,
-        PubAckReason::TopicNameInvalid => Answer::Refused(Refusal::InvalidName),
-        PubAckReason::NotAuthorized | PubAckReason::PayloadFormatInvalid => Answer::Refused(Refusal::Permanent(text())),
-        _ => Answer::Refused(Refusal::Temporary(text())),
-    }
+fn read_answer(reason: u8) -> Answer {
+    let said = |what: &str| format!("the broker answered {reason:#04X} ({what})");
+    Answer::Refused(match reason {
+        0x10 => return Answer::Unheard,
+        ..0x80 => return Answer::Taken,
+        0x87 => Refusal::Permanent(said("not authorized")),
+        0x90 => Refusal::InvalidName,
+        0x95 => Refusal::Permanent(said("too large")),
+        0x99 => Refusal::Permanent(said("payload format invalid")),
+        0x97 => Refusal::Temporary(said("quota exceeded")),
+        _ => Refusal::Temporary(said("unspecified error")),
+    })
 }

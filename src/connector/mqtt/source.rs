@@ -8,15 +8,16 @@ use std::task::Context;
 
 use foldhash::HashMap;
 use rumqttc::mqttbytes::QoS;
-use rumqttc::mqttbytes::v5::{Packet, Publish, PublishProperties, SubscribeReasonCode};
+use rumqttc::mqttbytes::v5::{Packet, SubscribeReasonCode};
 
-use super::session::{Session, decode};
-use super::{OWNER_PROPERTY, write_filter};
+use super::packets::{Incoming, Publish, decode};
+use super::session::Session;
+use super::write_filter;
 use crate::connector::endpoint::Purpose;
 use crate::connector::holdings::Holdings;
 use crate::connector::{Dial, Link, Linked, Reading, Source, SourceEvent};
 use crate::demand::{Step, Tag};
-use crate::topic::{Filter, Message, Meta, Role, unix_millis};
+use crate::topic::{Filter, Message, Role};
 
 /// A tag is 1, plus a bit for each `+`, plus the depth of a `#` above those. It fits an identifier's 28 bits.
 const TAGGED_LEVELS: usize = 22;
@@ -66,43 +67,23 @@ pub(super) async fn open(dial: Dial, reading: Reading) -> Linked<Box<dyn Source>
 
 impl MqttSource {
     fn message(&mut self, publish: Publish) -> SourceEvent {
-        let Publish { qos, retain, topic, pkid, payload, properties, .. } = publish;
-        if qos != QoS::AtMostOnce {
-            self.unacknowledged.push_back((self.received, pkid));
-        }
+        let Publish { topic, payload, retain, packet_id, tag, meta, .. } = publish;
+        self.unacknowledged.extend(packet_id.map(|id| (self.received, id)));
         self.received += 1;
-        // Several identifiers mean that the broker has merged the copies itself.
-        let tag = match properties.as_ref().map(|properties| &properties.subscription_identifiers[..]) {
-            Some([id]) => *id as Tag,
-            _ => 0,
-        };
         let role = match (retain, payload.is_empty()) {
             (false, _) => Role::Event,
             (true, false) => Role::Value,
             (true, true) => Role::Removal,
         };
-        let meta = properties.and_then(|properties| read_meta(properties).shared());
-        SourceEvent::Message {
-            name: topic,
-            tag,
-            message: Message { payload, role, topic_type: None, unacknowledged: qos == QoS::AtMostOnce, meta },
-        }
+        let message = Message {
+            payload,
+            role,
+            topic_type: None,
+            unacknowledged: packet_id.is_none(),
+            meta: meta.and_then(|meta| meta.shared()),
+        };
+        SourceEvent::Message { name: topic, tag, message }
     }
-}
-
-fn read_meta(properties: PublishProperties) -> Meta {
-    let mut meta = Meta {
-        content_type: properties.content_type,
-        reply_to: properties.response_topic,
-        correlation: properties.correlation_data.map(|data| data.to_vec().into()),
-        expires_at: properties.message_expiry_interval.map(|seconds| unix_millis() + u64::from(seconds.max(1)) * 1000),
-        declared_utf8: properties.payload_format_indicator == Some(1),
-        ..Meta::default()
-    };
-    for (name, value) in properties.user_properties.into_iter().filter(|(name, _)| name != OWNER_PROPERTY) {
-        meta.add_header(name, value);
-    }
-    meta
 }
 
 impl Link for MqttSource {
@@ -122,8 +103,9 @@ impl Source for MqttSource {
             Step::Subscribe(pattern) | Step::Unsubscribe(pattern) => Some(pattern.cover()),
             Step::Fence => None,
         };
+        let fits = |text: &String| text.len() + 16 <= self.session.max_packet_bytes();
         // No topic can match a filter that MQTT cannot write, so there is nothing to subscribe to.
-        let Some((filter, text)) = filter.and_then(|filter| Some((filter, write_filter(filter)?))) else {
+        let Some((filter, text)) = filter.and_then(|filter| Some((filter, write_filter(filter).filter(fits)?))) else {
             self.session.ping();
             self.pings.push_back(Some(number));
             return 0;
@@ -143,11 +125,12 @@ impl Source for MqttSource {
     fn read(&mut self, cx: &mut Context<'_>, events: &mut Vec<SourceEvent>) -> Linked<bool> {
         let more = self.session.wire.fill(cx)?;
         while let Some(packet) = decode(&mut self.session.wire.input)? {
+            if let Incoming::Publish(publish) = packet {
+                events.push(self.message(publish));
+                continue;
+            }
+            let Some(packet) = packet.other() else { continue };
             let (pkid, held, refusal) = match packet {
-                Packet::Publish(publish) => {
-                    events.push(self.message(publish));
-                    continue;
-                }
                 Packet::PingResp => {
                     self.session.wire.pulse.answered();
                     events.extend(

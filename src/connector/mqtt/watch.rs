@@ -4,12 +4,13 @@ use std::convert::Infallible;
 use std::time::Duration;
 
 use rumqttc::mqttbytes::QoS;
-use rumqttc::mqttbytes::v5::{Packet, Publish};
+use rumqttc::mqttbytes::v5::Packet;
 use tokio::time::{Instant, timeout_at};
 use tracing::warn;
 
 use super::log::{Log, Tally};
-use super::session::{Session, decode};
+use super::packets::{Incoming, Publish, decode};
+use super::session::Session;
 use crate::connector::endpoint::{Holder, Purpose};
 use crate::connector::holdings::Holdings;
 use crate::connector::{Board, Dial, LinkError, Linked};
@@ -69,13 +70,13 @@ pub(super) async fn run(dial: Dial, board: &Board) -> Linked<Infallible> {
         match timeout_at(deadline, session.wire.receive(decode)).await {
             Err(_) => watcher.conclude()?,
             Ok(packet) => match packet? {
-                Packet::Publish(publish) => watcher.read(&publish),
-                Packet::UnsubAck(_) => {
+                Incoming::Publish(publish) => watcher.read(&publish),
+                Incoming::Other(packet) if matches!(*packet, Packet::UnsubAck(_)) => {
                     // The relay's own older subscriptions are in the count, and will not be logged again.
                     Holdings::visit(peer, |id, filter| watcher.log.hold(id, filter, false));
                     watcher.due = Some(Instant::now() + if watcher.has_passed() { Duration::ZERO } else { GRACE * 4 });
                 }
-                Packet::PingResp => watcher.log.disprove(&board.take_unheard()),
+                Incoming::Other(_) => watcher.log.disprove(&board.take_unheard()),
                 _ => {}
             },
         }

@@ -19,6 +19,8 @@ pub(super) const PING: &[u8] = b"PING\r\n";
 pub(super) struct Info {
     pub max_payload: usize,
     pub headers: bool,
+    pub jetstream: bool,
+    pub cluster: String,
     tls_required: bool,
     nonce: String,
     leafnode_urls: Option<Value>,
@@ -160,8 +162,23 @@ pub(super) fn api_error(reply: &Value) -> Option<(u64, &str)> {
 
 /// The subject of a `Permissions Violation for Publish to "a.b"`, after which the link stays up.
 pub(super) fn denied_subject(error: &str) -> Option<String> {
-    let quoted = &error[error.strip_prefix("Permissions Violation").and(error.find('"'))?..];
-    serde_json::Deserializer::from_str(quoted).into_iter().next()?.ok()
+    let mut quoted = error.strip_prefix("Permissions Violation")?.split_once('"')?.1.chars();
+    // The server quotes in Go's way.
+    let mut subject = String::new();
+    loop {
+        let c = match quoted.next()? {
+            '"' => return Some(subject),
+            '\\' => match quoted.next()? {
+                form @ ('x' | 'u' | 'U') => {
+                    let digits: String = quoted.by_ref().take(2 << "xuU".find(form)?).collect();
+                    char::from_u32(u32::from_str_radix(&digits, 16).ok()?)?
+                }
+                letter => "abtnvfr".find(letter).map_or(letter, |offset| char::from(7 + offset as u8)),
+            },
+            c => c,
+        };
+        subject.push(c);
+    }
 }
 
 pub(super) fn fatal(error: &str) -> LinkError {

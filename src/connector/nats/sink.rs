@@ -24,7 +24,7 @@ struct NatsSink {
     mark: String,
     /// The header block of a message that has no headers of its own.
     plain_headers: Vec<u8>,
-    /// The subjects of the account's streams. `None` until they have been listed once.
+    /// The subjects of the account's streams. `None` until they have been listed once, or the first heartbeat is due.
     streams: Option<Index<()>>,
     listing: Index<()>,
     may_list: bool,
@@ -38,13 +38,19 @@ pub(super) async fn open(dial: Dial) -> Linked<Box<dyn Sink>> {
     let mark = dial.identity.mark.clone();
     let (receipts, listing, awaited) = Default::default();
     let plain_headers = header_block(&Meta::default(), &mark);
-    let mut sink = NatsSink { session, receipts, plain_headers, mark, streams: None, listing, may_list: true, awaited };
+    // Without JetStream nobody answers, and a subscriber to `>` even keeps the server from saying so.
+    let (streams, may_list) =
+        ((!session.info.jetstream).then(Index::default), session.info.jetstream || !session.info.cluster.is_empty());
+    let mut sink = NatsSink { session, receipts, plain_headers, mark, streams, listing, may_list, awaited };
     sink.list_streams(0);
     Ok(Box::new(sink))
 }
 
 impl NatsSink {
     fn list_streams(&mut self, offset: u64) {
+        if !self.may_list {
+            return;
+        }
         if offset == 0 {
             self.listing = Index::default();
         }
@@ -134,9 +140,8 @@ impl Link for NatsSink {
     fn flush(&mut self, cx: &mut Context<'_>, listening: bool) -> Linked<bool> {
         if self.session.wire.beat(cx, listening)? {
             self.receipts.sent_fence();
-            if self.may_list {
-                self.list_streams(0);
-            }
+            self.streams.get_or_insert_default();
+            self.list_streams(0);
         }
         self.session.wire.flush(cx)
     }

@@ -30,10 +30,12 @@ struct NatsSource {
 }
 
 pub(super) async fn open(dial: Dial, reading: Reading) -> Linked<Box<dyn Source>> {
-    let group = dial.name(Purpose::Source);
-    let mut session = Session::open(&dial, &group).await?;
+    let name = dial.name(Purpose::Source);
+    // A dead connection that the server has yet to notice must not share the messages.
+    let group = format!("{name}-{:08x}", fastrand::u32(..));
+    let mut session = Session::open(&dial, &name).await?;
     let consumer = match reading {
-        Reading::Stream(stream) => Some(Consumer::open(&dial, &mut session, &stream, &group).await?),
+        Reading::Stream(stream) => Some(Consumer::open(&dial, &mut session, &stream, &name).await?),
         _ => None,
     };
     let (subscriptions, refusals) = Default::default();
@@ -104,6 +106,19 @@ impl Source for NatsSource {
                     events.extend(
                         requests
                             .map(|request| SourceEvent::Answered { request, refusal: self.refusals.remove(&request) }),
+                    );
+                }
+                // This error names no subject. It is for the last of the subscriptions that the next ping answers.
+                Frame::Error(text) if text.to_lowercase().contains("maximum subscriptions") => {
+                    let batch = self.answered..self.pings.front().copied().unwrap_or(self.requested);
+                    let last =
+                        self.subscriptions.iter().filter(|(_, id)| batch.contains(id)).max_by_key(|(_, id)| **id);
+                    let (subject, id) = last.map(|(subject, id)| (subject.clone(), *id)).ok_or_else(|| fatal(&text))?;
+                    self.session.wire.put(&[format!("UNSUB {id}\r\n").as_bytes()]);
+                    self.subscriptions.remove(&subject);
+                    self.refusals.insert(
+                        id,
+                        format!("{text}; raise the server's `max_subscriptions`, or lower `maxSubscriptions`"),
                     );
                 }
                 Frame::Error(text) => {

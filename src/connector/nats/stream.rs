@@ -20,6 +20,8 @@ pub(super) struct Consumer {
     /// `STREAM.CONSUMER`, as it ends the API's subjects.
     id: String,
     pull_lifetime: Duration,
+    /// How many messages one pull asks for. Twice as many are within the server's limit.
+    batch: u64,
     /// The consumer's number for the last delivery. A gap means that one went astray.
     last_delivery: u64,
     acknowledged: u64,
@@ -70,6 +72,7 @@ impl Consumer {
         let consumer = Self {
             id,
             pull_lifetime: dial.endpoint.heartbeat,
+            batch: info["config"]["max_batch"].as_u64().map_or(PULL, |limit| (limit / 2).clamp(1, PULL)),
             last_delivery,
             acknowledged: 0,
             unacknowledged: VecDeque::new(),
@@ -80,7 +83,7 @@ impl Consumer {
 
     /// Pulls expire, so that those of a dead connection soon stop taking messages. Call this at each heartbeat.
     pub fn renew(&self, session: &mut Session) {
-        self.pull(session, 2 * PULL);
+        self.pull(session, 2 * self.batch);
     }
 
     fn pull(&self, session: &mut Session, batch: u64) {
@@ -100,6 +103,9 @@ impl Consumer {
                 Some(status) if status.starts_with("503") || status.contains("Deleted") => {
                     Err(LinkError::Down(format!("the stream's consumer is gone ({status})")))
                 }
+                Some(status) if status.contains("Exceeded MaxRequest") => {
+                    Err(LinkError::Refused(format!("the server refuses to be read: {status}")))
+                }
                 _ => Ok(false),
             };
         }
@@ -115,8 +121,8 @@ impl Consumer {
         }
         self.last_delivery = number.unwrap_or(self.last_delivery + 1);
         self.unacknowledged.push_back(Bytes::copy_from_slice(&delivery.reply));
-        if self.last_delivery.is_multiple_of(PULL) {
-            self.pull(session, PULL);
+        if self.last_delivery.is_multiple_of(self.batch) {
+            self.pull(session, self.batch);
         }
         Ok(true)
     }

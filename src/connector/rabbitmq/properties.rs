@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use amq_protocol::protocol::basic::{AMQPProperties, gen_properties, parse_properties};
 use amq_protocol::types::{AMQPValue, ShortString};
-use bytes::Bytes;
+use bytes::{Buf, Bytes};
 
 use super::session::short;
 use crate::topic::{Meta, VIA_HEADER, unix_millis};
@@ -14,6 +14,8 @@ const TOPIC_HEADER: &str = "Topic-Relay-Topic";
 const PERSISTENT: u8 = 2;
 /// Headers that would route the copy to further queues.
 const ROUTING_HEADERS: [&str; 2] = ["CC", "BCC"];
+
+type Setter = fn(AMQPProperties, ShortString) -> AMQPProperties;
 
 pub(super) fn text(value: &AMQPValue) -> Option<String> {
     Some(match value {
@@ -25,8 +27,32 @@ pub(super) fn text(value: &AMQPValue) -> Option<String> {
     })
 }
 
+/// The short strings that are not UTF-8, which the library cannot read, are written in hexadecimal.
 pub(super) fn parse(encoded: &[u8]) -> AMQPProperties {
-    parse_properties(encoded).map(|(_, properties)| properties).unwrap_or_default()
+    let read = |encoded: &[u8]| parse_properties(encoded).ok().map(|(_, properties)| properties);
+    read(encoded).or_else(|| read(&with_text_only(encoded)?)).unwrap_or_default()
+}
+
+fn with_text_only(mut encoded: &[u8]) -> Option<Vec<u8>> {
+    let flags = encoded.try_get_u16().ok()?;
+    let mut out = flags.to_be_bytes().to_vec();
+    for bit in (2..16).rev().filter(|bit| flags >> bit & 1 == 1) {
+        // The headers, the delivery mode, the priority and the timestamp are the properties that are not short strings.
+        let length = match bit {
+            13 => 4 + u32::from_be_bytes(*encoded.first_chunk()?) as usize,
+            11 | 12 => 1,
+            6 => 8,
+            _ => 1 + usize::from(*encoded.first()?),
+        };
+        let field = encoded.split_off(..length)?;
+        if matches!(bit, 6 | 11..=13) || std::str::from_utf8(&field[1..]).is_ok() {
+            out.extend_from_slice(field);
+        } else {
+            let digits: String = field[1..].iter().take(127).map(|byte| format!("{byte:02x}")).collect();
+            out.extend([digits.len() as u8].into_iter().chain(digits.bytes()));
+        }
+    }
+    Some(out)
 }
 
 /// The meta, and the topic's name if the message carries one.
@@ -72,7 +98,7 @@ pub(super) fn write(meta: &Meta, mark: &str, topic: Option<&[u8]>) -> Result<Vec
     // `user_id` is left out: the broker would refuse one that is not the relay's own login.
     let original = original.unwrap_or_default();
     let remaining = meta.expires_at.map(|at| at.saturating_sub(unix_millis()).max(1).to_string());
-    let texts: [(fn(_, _) -> _, Option<&str>); 8] = [
+    let texts: [(Setter, Option<&str>); 8] = [
         (AMQPProperties::with_content_type, meta.content_type.as_deref()),
         (AMQPProperties::with_reply_to, meta.reply_to.as_deref()),
         (AMQPProperties::with_correlation_id, meta.correlation.as_deref().and_then(as_short)),

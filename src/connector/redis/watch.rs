@@ -9,7 +9,6 @@ use std::time::Duration;
 use bytes::Bytes;
 use foldhash::{HashMap, HashSet};
 use tokio::time::{Instant, sleep};
-use tracing::warn;
 
 use super::session::{Reply, Session};
 use super::source::PATTERN_MARK;
@@ -20,6 +19,9 @@ use crate::topic::Filter;
 
 const DISCOVERY_INTERVAL: Duration = Duration::from_secs(2);
 
+const NO_DISCOVERY: &str =
+    "subscribers on replicas and other cluster nodes cannot be ruled out; give this user `+info +cluster|nodes`";
+
 /// The other nodes by host and port, each with its connection or the reason why it has none.
 type Others = BTreeMap<(String, u16), Linked<Session>>;
 
@@ -27,11 +29,11 @@ pub(super) async fn run(dial: Dial, board: &Board) -> Linked<Infallible> {
     let naming = dial.endpoint.naming();
     let mut first = Session::open(&dial).await?;
     let (mut others, mut roster) = (Others::new(), Roster::new(board));
-    let mut next_discovery = Some(Instant::now());
+    let (mut next_discovery, mut undiscovered) = (Instant::now(), None);
     loop {
-        if next_discovery.is_some_and(|due| due <= Instant::now()) {
-            next_discovery =
-                discover(&dial, &mut first, &mut others).await?.then(|| Instant::now() + DISCOVERY_INTERVAL);
+        if next_discovery <= Instant::now() {
+            undiscovered = (!discover(&dial, &mut first, &mut others).await?).then_some(NO_DISCOVERY);
+            next_discovery = Instant::now() + DISCOVERY_INTERVAL;
         }
         let began = Instant::now();
         let mut channels = HashSet::default();
@@ -49,7 +51,7 @@ pub(super) async fn run(dial: Dial, board: &Board) -> Linked<Infallible> {
         }
         channels.retain(|channel: &Bytes| std::str::from_utf8(channel).is_ok());
         roster.replace(channels, |channel| Filter::exact(&naming.to_path(channel).unwrap_or_default()));
-        roster.conclude(unnamed);
+        roster.conclude(unnamed.or(undiscovered.map(String::from)));
         sleep(poll_pause(&dial.endpoint, began.elapsed())).await;
     }
 }
@@ -87,7 +89,17 @@ async fn survey(session: &mut Session, channels: &mut HashSet<Bytes>) -> Linked<
             _ => channels.extend(shared),
         }
     }
-    let own_patterns = held.keys().filter(|holding| holding.starts_with(&[PATTERN_MARK as u8])).count();
+    let own_holders =
+        || held.iter().filter(|(holding, _)| holding.starts_with(&[PATTERN_MARK as u8])).map(|(_, count)| *count);
+    let (mut patterns, mut own_patterns) = (patterns, own_holders().count());
+    // NUMPAT counts a pattern once however many hold it, so a client could hide behind one of the relay's own.
+    if own_patterns > 0
+        && let Reply::One(clients) = session.call(&["CLIENT", "LIST", "TYPE", "pubsub"]).await?
+    {
+        let total: usize =
+            clients.split(|byte| *byte == b' ').filter_map(|field| field.strip_prefix(b"psub=")).map(number).sum();
+        (patterns, own_patterns) = (Reply::One(total.to_string().into()), own_holders().sum());
+    }
     Ok(match patterns {
         Reply::One(count) if number(&count) <= own_patterns => None,
         Reply::One(count) => Some(format!(
@@ -112,14 +124,10 @@ fn number(digits: &[u8]) -> usize {
 async fn discover(dial: &Dial, first: &mut Session, others: &mut Others) -> Linked<bool> {
     let (mut found, clustered) = match first.call(&["CLUSTER", "NODES"]).await? {
         Reply::One(nodes) => (cluster_nodes(&String::from_utf8_lossy(&nodes)), true),
+        Reply::Error(text) if text.starts_with("NOPERM") => return Ok(false),
         _ => match replicas(first).await? {
             Some(replicas) => (replicas, false),
-            None => {
-                warn!(
-                    "subscribers on replicas and other cluster nodes cannot be seen; give this user `+info +cluster|nodes`"
-                );
-                return Ok(false);
-            }
+            None => return Ok(false),
         },
     };
     let mut previous = std::mem::take(others);

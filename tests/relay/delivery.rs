@@ -1,0 +1,526 @@
+//! Fanout, acknowledgements, the backlog and its spool.
+
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+use reqwest::Method;
+use serde_json::{Value, json};
+use topic_relay::connector::{Dial, Endpoint, Publisher};
+use topic_relay::topic::{Message, Role};
+
+use crate::support::*;
+
+/// Publishes numbered messages quickly, each padded to `size`, on `fx/0` to `fx/2` in turn.
+pub async fn pour(server: &Broker, numbers: RangeInclusive<u32>, size: usize) {
+    let mut publisher = Publisher::connect(Dial::client(Endpoint::parse(&server.url()).unwrap())).await.unwrap();
+    let padding = " ".repeat(size);
+    publisher
+        .publish(numbers.map(|n| (format!("fx/{}", n % 3), Message::new(Role::Event, format!("{n}{padding}")))))
+        .await
+        .unwrap();
+}
+
+fn number(got: &Got) -> u32 {
+    std::str::from_utf8(got.payload[..got.payload.len().min(10)].trim_ascii()).unwrap().parse().unwrap()
+}
+
+/// Reads until every number has come, checks that first arrivals are in order, and returns how many were repeats.
+pub async fn drain(client: &mut Client, numbers: RangeInclusive<u32>) -> usize {
+    let mut repeats = 0;
+    for expected in numbers {
+        loop {
+            match number(&client.next().await) {
+                earlier if earlier < expected => repeats += 1,
+                got => break assert_eq!(got, expected),
+            }
+        }
+    }
+    repeats
+}
+
+fn fanout(source: Value, targets: &[(&str, Value)], application: Value) -> Value {
+    let members: Vec<Value> = targets.iter().map(|(name, _)| json!({"name": name, "sharedConfigName": name})).collect();
+    let servers: Vec<Value> =
+        targets.iter().cloned().chain([("source", source)]).map(|(name, server)| shared(name, server)).collect();
+    json!({"diffusion": {"listen": "127.0.0.1:0"}, "sharedConfigs": servers, "services": [service("s", "source", merged(json!({"fanout": members}), application))]})
+}
+
+fn target(service: &Value) -> &Value {
+    &service["targets"][0]
+}
+
+/// A relay from `source` to a NATS server that it cannot reach yet, and a subscriber there.
+async fn behind_an_outage(source: &Broker, application: Value, prelude: &str) -> (Relay, Proxy, Client, Broker) {
+    let server = Broker::start(Kind::Nats).await;
+    let (proxy, through) = server.proxied().await;
+    proxy.set(Fault::Down);
+    let mut relay = Relay::new(bridge(source.config(), through, merged(always("?fx//"), application)));
+    relay.prelude = prelude.into();
+    relay.launch().await;
+    relay.reports("it is subscribed", |service| service["subscriptionCount"].as_u64() > Some(0)).await;
+    (relay, proxy, server.subscriber("fx/#").await, server)
+}
+
+#[tokio::test]
+async fn one_queue_fans_out_to_five() {
+    let rabbit = Broker::start(Kind::RabbitMq).await;
+    rabbit.rabbit(Method::PUT, "queues/VHOST/in", json!({"durable": true})).await;
+    rabbit.rabbit(Method::POST, "bindings/VHOST/e/amq.topic/q/in", json!({"routing_key": "#"})).await;
+    rabbit
+        .rabbit(Method::PUT, "queues/VHOST/out.0", json!({"durable": false, "arguments": {"x-max-length": 5000}}))
+        .await;
+    let members: Vec<Value> = (0..5)
+        .map(|n| json!({"name": format!("m{n}"), "sharedConfigName": "source", "queue": format!("out.{n}")}))
+        .collect();
+    let relay = Relay::ready(fanout(rabbit.config(), &[], json!({"sourceQueue": "in", "fanout": members}))).await;
+    // What was unroutable for a moment is not lost.
+    rabbit.rabbit(Method::DELETE, "queues/VHOST/out.4", Value::Null).await;
+    pour(&rabbit, 1..=300, 0).await;
+    let service = relay
+        .reports("all five have it all", |service| {
+            service["targets"].as_array().unwrap().iter().all(|target| target["delivered"] == 300)
+        })
+        .await;
+    assert_eq!(service["messagesIn"], 300);
+    for n in 0..5 {
+        let mut client = rabbit.client().await;
+        client.consume(&format!("out.{n}")).await;
+        assert_eq!(drain(&mut client, 1..=300).await, 0);
+        assert_eq!(rabbit.rabbit(Method::GET, &format!("queues/VHOST/out.{n}"), Value::Null).await["durable"], n > 0);
+    }
+}
+
+#[tokio::test]
+async fn one_source_is_read_once_for_a_target_of_each_kind_and_each_gets_what_it_wants() {
+    let (source, servers) =
+        (Broker::start(Kind::Mqtt).await, futures::future::join_all(Kind::ALL.map(Broker::start)).await);
+    let targets: Vec<_> = servers.iter().map(|server| (server.kind.capabilities().name, server.config())).collect();
+    let relay = Relay::ready(fanout(source.config(), &targets, on_demand("fx"))).await;
+    let mut clients = futures::future::join_all(servers.iter().map(|server| server.subscriber("fx/all"))).await;
+    clients[1].subscribe("fx/one").await;
+    let wanted = |service: &Value| {
+        service["targets"].as_array().unwrap().iter().map(|target| target["wantedCount"].clone()).collect::<Value>()
+    };
+    relay
+        .reports("all demand is known", |service| {
+            wanted(service) == json!([1, 2, 1, 1, 1]) && service["subscriptionCount"] == 2
+        })
+        .await;
+    let mut publisher = source.client().await;
+    publisher.publish("fx/one", "1").await;
+    publisher.publish("fx/all", "2").await;
+    clients[1].gets(&["fx/one=1"]).await;
+    for client in &mut clients {
+        client.gets(&["fx/all=2"]).await;
+    }
+    let service = relay.services().await.remove(0);
+    assert_eq!((&service["messagesIn"], &target(&service)["filtered"]), (&json!(2), &json!(1)));
+}
+
+#[tokio::test]
+async fn a_member_that_is_down_from_the_start_delays_no_release() {
+    let (source, up, down) =
+        (Broker::start(Kind::Nats).await, Broker::start(Kind::Relay).await, Broker::stopped(Kind::Relay, "").await);
+    let _relay =
+        Relay::start(fanout(source.config(), &[("up", up.config()), ("down", down.config())], on_demand("fx"))).await;
+    let client = up.subscriber("fx/a").await;
+    source.holds(&["fx/a"]).await;
+    drop(client);
+    source.holds(&[]).await;
+}
+
+/// A NATS server with a stream `FX` of the subjects under `fx`.
+async fn jetstream(limits: Value) -> Broker {
+    let server = Broker::with(Kind::Nats, "jetstream { store_dir: js }").await;
+    let config = merged(json!({"name": "FX", "subjects": ["fx.>"]}), limits).to_string();
+    async_nats::connect(server.url()).await.unwrap().request("$JS.API.STREAM.CREATE.FX", config.into()).await.unwrap();
+    server
+}
+
+on_each!(nothing_is_acknowledged_before_the_target_confirms: mqtt, nats, rabbitmq);
+async fn nothing_is_acknowledged_before_the_target_confirms(kind: Kind) {
+    let (source, stream) = if kind == Kind::Nats {
+        (jetstream(json!({})).await, json!("FX"))
+    } else {
+        (Broker::start(kind).await, Value::Null)
+    };
+    let server = Broker::start(Kind::Mqtt).await;
+    let (proxy, through) = server.proxied().await;
+    let mut relay = Relay::ready(bridge(
+        source.config(),
+        through,
+        merged(always("?fx//"), json!({"sourceStream": stream, "maxDiskBytes": 0})),
+    ))
+    .await;
+    let mut client = server.subscriber("fx/#").await;
+    pour(&source, 1..=500, 0).await;
+    assert_eq!(drain(&mut client, 1..=500).await, 0);
+    relay.reports("all are confirmed", |service| target(service)["delivered"] == 500).await;
+    proxy.set(Fault::RepliesHeld);
+    pour(&source, 501..=1000, 0).await;
+    relay.reports("all are pending", |service| target(service)["pending"] == 500).await;
+    relay.kill();
+    proxy.set(Fault::None);
+    pour(&source, 1001..=1100, 0).await;
+    relay.launch().await;
+    assert!(drain(&mut client, 501..=1100).await <= 20, "only Mosquitto's window of 20 was in flight");
+}
+
+#[tokio::test]
+async fn a_stream_confirms_what_it_stores_and_what_it_refuses_is_retried_then_set_aside() {
+    let (source, server) =
+        (Broker::start(Kind::Redis).await, jetstream(json!({"max_msgs": 2, "discard": "new"})).await);
+    let relay = Relay::ready(bridge(
+        source.config(),
+        server.config(),
+        merged(always("?.*//"), json!({"publicationRetries": 2, "retryIntervalMs": 20})),
+    ))
+    .await;
+    pour(&source, 1..=4, 0).await;
+    relay
+        .reports("two are refused", |service| {
+            target(service)["dropped"]["refused"] == 2 && target(service)["delivered"] == 2
+        })
+        .await;
+    let mut client = server.subscriber("other").await;
+    source.client().await.publish("other", "1").await;
+    client.gets(&["other=1"]).await;
+    let listed = relay.ask(&["set-aside", "list"]).await;
+    assert!(listed.contains("default:2") && listed.contains("maximum messages exceeded"), "{listed}");
+
+    async_nats::connect(server.url()).await.unwrap().request("$JS.API.STREAM.PURGE.FX", "".into()).await.unwrap();
+    client.subscribe("fx/#").await;
+    relay.ask(&["set-aside", "discard", "s", "default:1"]).await;
+    relay.ask(&["set-aside", "resend", "s"]).await;
+    client.gets(&["fx/1=4"]).await;
+    relay
+        .reports("nothing is left aside", |service| service["setAside"] == 0 && target(service)["delivered"] == 4)
+        .await;
+}
+
+#[tokio::test]
+async fn a_publish_that_is_denied_is_set_aside_at_once_and_survives_a_restart() {
+    let cases = [
+        (
+            Kind::Relay,
+            r#"{"users": [{"principal": "u", "password": "p", "write": ["fx/1"]}]}"#,
+            json!({"principal": "u", "password": "p"}),
+        ),
+        (Kind::Mqtt, "acl_file acl", json!({})),
+        (
+            Kind::Nats,
+            r#"no_auth_user: u, authorization { users: [{user: u, password: p, permissions: {publish: ["fx.1"]}}] }"#,
+            json!({}),
+        ),
+        (Kind::Redis, "user default on nopass resetchannels &fx/1 +@all", json!({})),
+    ];
+    for (kind, settings, login) in cases {
+        let (source, mut server) = (Broker::start(Kind::Nats).await, Broker::stopped(kind, settings).await);
+        std::fs::write(server.folder.path().join("acl"), "topic readwrite fx/1\n").unwrap();
+        server.launch().await;
+        let mut relay = Relay::ready(bridge(source.config(), merged(server.config(), login), always("?fx//"))).await;
+        pour(&source, 1..=30, 0).await;
+        relay
+            .reports("each is settled", |service| {
+                target(service)["delivered"] == 10 && target(service)["dropped"]["refused"] == 20
+            })
+            .await;
+        relay.stop().await;
+        relay.launch().await;
+        relay.reports("they are still there", |service| service["setAside"] == 20).await;
+    }
+}
+
+#[tokio::test]
+async fn a_full_backlog_drops_its_oldest_when_told_to() {
+    for disk in [0, 300_000] {
+        let source = Broker::start(Kind::Mqtt).await;
+        let (relay, proxy, mut client, _server) = behind_an_outage(
+            &source,
+            json!({"maxMemoryBytes": 100_000, "maxDiskBytes": disk, "whenFull": "dropOldest"}),
+            "",
+        )
+        .await;
+        pour(&source, 1..=5000, 1000).await;
+        relay
+            .reports("all are read, and few kept", |service| {
+                target(service)["received"] == 5000 && target(service)["pending"].as_u64() < Some(500)
+            })
+            .await;
+        proxy.set(Fault::None);
+        let first = number(&client.next().await);
+        drain(&mut client, first + 1..=5000).await;
+        assert_eq!(target(&relay.services().await[0])["dropped"], json!({"overflow": first - 1}));
+        assert!(relay.log().lines().count() < 20, "{}", relay.log());
+    }
+}
+
+#[tokio::test]
+async fn backlogs_drain_both_ways_through_a_small_window_and_a_lost_acknowledgement() {
+    let (far, near) = (
+        Broker::with(Kind::Mqtt, "max_inflight_messages 5").await,
+        Broker::with(Kind::Mqtt, "max_inflight_messages 5").await,
+    );
+    let (to_far, to_near) = (Broker::start(Kind::Nats).await, Broker::start(Kind::Nats).await);
+    let ((far_proxy, far_config), (near_proxy, near_config)) = (far.proxied().await, near.proxied().await);
+    let beat = |config| merged(config, json!({"heartbeatMs": 1000}));
+    let member = |name| json!({"diffusionTopicSelector": "?fx//", "fanout": [{"name": "m", "sharedConfigName": name}]});
+    let servers = [
+        shared("far", beat(far_config)),
+        shared("near", beat(near_config)),
+        shared("a", to_far.config()),
+        shared("b", to_near.config()),
+    ];
+    let relay = Relay::ready(json!({"diffusion": {"listen": "127.0.0.1:0"}, "sharedConfigs": servers, "services": [service("s", "a", member("far")), service("t", "b", member("near"))]})).await;
+    let (mut there, mut here) = (far.subscriber("fx/#").await, near.subscriber("fx/#").await);
+    [&far_proxy, &near_proxy].iter().for_each(|proxy| proxy.set(Fault::Down));
+    futures::join!(pour(&to_far, 1..=10_000, 0), pour(&to_near, 1..=10_000, 0));
+    until(
+        "all wait",
+        async || relay.services().await,
+        |services| services.iter().all(|service| target(service)["pending"] == 10_000),
+    )
+    .await;
+    far_proxy.set(Fault::LoseOneAck);
+    near_proxy.set(Fault::None);
+    let repeats = futures::join!(drain(&mut there, 1..=10_000), drain(&mut here, 1..=10_000));
+    assert!(far_proxy.fault() == Fault::None && repeats.0 <= 5 && repeats.1 == 0, "{repeats:?}");
+}
+
+#[tokio::test]
+async fn memory_levels_off_when_the_target_stops_reading() {
+    let (source, server) = (Broker::start(Kind::Redis).await, Broker::start(Kind::Redis).await);
+    let (proxy, through) = server.proxied().await;
+    let limits = json!({"maxMemoryBytes": 8 << 20, "maxDiskBytes": 16 << 20});
+    let relay = Relay::ready(bridge(
+        source.config(),
+        merged(through, json!({"heartbeatMs": 60_000})),
+        merged(always("?fx//"), limits),
+    ))
+    .await;
+    proxy.set(Fault::Frozen);
+    pour(&source, 1..=2048, 1 << 20).await;
+    relay.is_unready("blocked by target `default`: its backlog is full").await;
+    assert!(relay.process().memory("VmHWM") < 8.0 + 64.0, "{} MiB", relay.process().memory("VmHWM"));
+}
+
+#[tokio::test]
+async fn a_memory_alarm_is_reported_as_the_reason_for_being_blocked() {
+    let (source, node) = (Broker::start(Kind::Nats).await, Node::with("vm_memory_high_watermark.absolute = 1MB").await);
+    let relay = Relay::ready(bridge(
+        source.config(),
+        json!({"url": format!("amqp://127.0.0.1:{}", node.port)}),
+        always("?fx//"),
+    ))
+    .await;
+    pour(&source, 1..=100, 0).await;
+    relay.is_unready("RabbitMQ has stopped reading: low on memory").await;
+    assert_eq!(target(&relay.services().await[0])["pending"], 100);
+    node.stop().await;
+}
+
+#[tokio::test]
+async fn a_frozen_member_holds_up_nobody_and_catches_up_in_order() {
+    let (source, servers) =
+        (Broker::start(Kind::RabbitMq).await, futures::future::join_all([Kind::Nats; 3].map(Broker::start)).await);
+    let (proxy, through) = servers[2].proxied().await;
+    let targets = [
+        ("a", servers[0].config()),
+        ("b", servers[1].config()),
+        ("c", merged(through, json!({"heartbeatMs": 60_000}))),
+    ];
+    let relay = Relay::ready(fanout(source.config(), &targets, always("?fx//"))).await;
+    let mut clients = futures::future::join_all(servers.iter().map(|server| server.subscriber("fx/#"))).await;
+    proxy.set(Fault::Frozen);
+    // More than the source sends without being acknowledged.
+    pour(&source, 1..=20_000, 0).await;
+    for client in &mut clients[..2] {
+        assert_eq!(drain(client, 1..=20_000).await, 0);
+    }
+    assert!(relay.services().await[0]["targets"][2]["diskBytes"].as_u64() > Some(0));
+    proxy.set(Fault::None);
+    assert_eq!(drain(&mut clients[2], 1..=20_000).await, 0);
+    relay.reports("the spool is empty", |service| service["targets"][2]["diskBytes"] == 0).await;
+}
+
+#[tokio::test]
+async fn a_clean_stop_spools_the_rest_and_only_one_relay_opens_the_store() {
+    let source = Broker::start(Kind::Nats).await;
+    let (mut relay, proxy, mut client, _server) =
+        behind_an_outage(&source, json!({"maxMemoryBytes": 500_000}), "").await;
+    pour(&source, 1..=3000, 500).await;
+    relay
+        .reports("some are on disk", |service| target(service)["pending"] == 3000 && target(service)["diskBytes"] != 0)
+        .await;
+    std::fs::write(relay.path("second.json"), json!({"diffusion": {"listen": "127.0.0.1:0"}, "global": {"application": {"admin": {"listen": "127.0.0.1:0"}}}}).to_string()).unwrap();
+    let second = command(relay.folder.path(), &["run", "second.json"]).await;
+    assert!(second.0 == 1 && second.2.contains("another relay has it open"), "{second:?}");
+    relay.stop().await;
+    relay.launch().await;
+    proxy.set(Fault::None);
+    assert_eq!(drain(&mut client, 1..=3000).await, 0);
+}
+
+#[tokio::test]
+async fn a_store_of_format_1_opens() {
+    let source = Broker::start(Kind::Nats).await;
+    let (mut relay, proxy, mut client, _server) = behind_an_outage(&source, json!({}), "").await;
+    relay.stop().await;
+    let mut archive = zip::ZipArchive::new(std::io::Cursor::new(include_bytes!("../data/store-format-1.zip"))).unwrap();
+    archive.extract(relay.path("topic-relay-data")).unwrap();
+    relay.launch().await;
+    proxy.set(Fault::None);
+    let got = client.next().await;
+    assert_eq!(
+        (&*got.name, &*got.payload, got.headers),
+        ("fx/a", &br#"{"bid":1}"#[..], vec![("k".into(), "v".into())])
+    );
+    assert!(relay.ask(&["set-aside", "list"]).await.contains("fx/large"));
+}
+
+#[tokio::test]
+async fn a_damaged_spool_keeps_what_is_whole_and_says_so() {
+    for cut_short in [true, false] {
+        let source = Broker::start(Kind::Nats).await;
+        let (mut relay, proxy, mut client, _server) = behind_an_outage(&source, json!({}), "").await;
+        pour(&source, 1..=5000, 1000).await;
+        relay.reports("all are pending", |service| target(service)["pending"] == 5000).await;
+        relay.stop().await;
+        let path = relay.path("topic-relay-data/store.redb");
+        let mut bytes = std::fs::read(&path).unwrap();
+        let middle = memchr::memmem::find(&bytes, b"2500    ").unwrap();
+        if cut_short {
+            bytes.truncate(middle)
+        } else {
+            bytes[middle..middle + 100].fill(0xAA)
+        }
+        std::fs::write(&path, bytes).unwrap();
+        relay.launch().await;
+        relay.logs("is damaged").await;
+        let kept =
+            target(&relay.reports("it has opened", |service| service["sourceConnected"] == true).await)["pending"]
+                .as_u64()
+                .unwrap();
+        assert!((if cut_short { 200 } else { 4700 }..5000).contains(&kept), "{kept}");
+        assert_eq!(std::fs::read_dir(relay.path("topic-relay-data")).unwrap().count(), 2, "the damaged file is kept");
+        proxy.set(Fault::None);
+        let mut last = 0;
+        for _ in 0..kept {
+            let got = number(&client.next().await);
+            assert!(std::mem::replace(&mut last, got) < got);
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_full_disk_blocks_and_loses_nothing() {
+    let source = Broker::start(Kind::Mqtt).await;
+    let (relay, proxy, mut client, _server) =
+        behind_an_outage(&source, json!({"maxMemoryBytes": 200_000}), "trap '' XFSZ; ulimit -f 6000").await;
+    pour(&source, 1..=2000, 5000).await;
+    relay
+        .reports("the disk is full", |service| {
+            target(service)["blocked"].as_str().is_some_and(|cause| cause.contains("File too large"))
+        })
+        .await;
+    proxy.set(Fault::None);
+    assert_eq!(drain(&mut client, 1..=2000).await, 0);
+}
+
+on_each!(order_holds_when_the_link_to_the_target_is_cut);
+async fn order_holds_when_the_link_to_the_target_is_cut(kind: Kind) {
+    let (source, server) = (Broker::start(Kind::Nats).await, Broker::start(kind).await);
+    let (proxy, through) = server.proxied().await;
+    let _relay = Relay::ready(bridge(source.config(), through, always("?fx//"))).await;
+    let mut client = server.subscriber("fx/#").await;
+    for (sent, read) in [(1..=2000, 1..=100), (2001..=5000, 101..=2100)] {
+        pour(&source, sent, 0).await;
+        drain(&mut client, read).await;
+        proxy.cut();
+    }
+    drain(&mut client, 2101..=5000).await;
+}
+
+#[tokio::test]
+async fn a_target_that_is_behind_skips_to_the_newest_only_when_told_to() {
+    for (mode, expected) in [
+        ("SIMPLE_SYNC", &["fx/a=1", "fx/a=2", "fx/b=2", "fx/b=", "fx/end=."][..]),
+        ("STREAMING", &["fx/a=2", "fx/b=", "fx/end=."]),
+    ] {
+        let (source, server) = (Broker::start(Kind::Mqtt).await, Broker::start(Kind::Mqtt).await);
+        let (proxy, through) = server.proxied().await;
+        proxy.set(Fault::Down);
+        let relay =
+            Relay::start(bridge(source.config(), through, merged(always("?fx//"), json!({"updateMode": mode})))).await;
+        let (mut client, mut publisher) = (server.subscriber("fx/#").await, source.client().await);
+        source.holds(&["fx/#"]).await;
+        for (name, value) in [("fx/a", "1"), ("fx/a", "2"), ("fx/b", "2"), ("fx/b", ""), ("fx/end", ".")] {
+            publisher.retain(name, value).await;
+        }
+        relay.reports("all are read", |service| target(service)["received"] == 5).await;
+        proxy.set(Fault::None);
+        client.gets(expected).await;
+    }
+}
+
+#[tokio::test]
+async fn twenty_kills_under_load_with_a_member_down_lose_nothing() {
+    let (source, up, down) =
+        (Broker::start(Kind::Mqtt).await, Broker::start(Kind::Nats).await, Broker::start(Kind::Nats).await);
+    let (proxy, through) = down.proxied().await;
+    proxy.set(Fault::Down);
+    let mut relay = Relay::start(fanout(
+        source.config(),
+        &[("up", up.config()), ("down", through)],
+        merged(always("?fx//"), json!({"maxMemoryBytes": 20_000})),
+    ))
+    .await;
+    source.holds(&["fx/#"]).await;
+    let (mut early, mut late) = (up.subscriber("fx/#").await, down.subscriber("fx/#").await);
+    let (mut random, mut sent) = (fastrand::Rng::with_seed(17), 0);
+    for _ in 0..20 {
+        let (count, moment) = (random.u32(200..600), Duration::from_millis(random.u64(..150)));
+        let killing = async {
+            tokio::time::sleep(moment).await;
+            relay.kill();
+        };
+        futures::join!(pour(&source, sent + 1..=sent + count, 100), killing);
+        sent += count;
+        relay.launch().await;
+    }
+    drain(&mut early, 1..=sent).await;
+    assert!(
+        relay.reports("it has opened", |service| service["sourceConnected"] == true).await["targets"][1]["diskBytes"]
+            != 0
+    );
+    proxy.set(Fault::None);
+    drain(&mut late, 1..=sent).await;
+}
+
+#[tokio::test]
+async fn correcting_a_dead_targets_address_loses_nothing() {
+    let source = Broker::start(Kind::Mqtt).await;
+    let (relay, _proxy, mut client, server) = behind_an_outage(&source, json!({"maxDiskBytes": 0}), "").await;
+    pour(&source, 1..=5, 0).await;
+    relay.reports("all are pending", |service| target(service)["pending"] == 5).await;
+    relay.reload(bridge(source.config(), server.config(), always("?fx//"))).await;
+    drain(&mut client, 1..=5).await;
+}
+
+#[tokio::test]
+async fn a_member_comes_and_goes_under_load_with_no_gap_for_the_others() {
+    let (source, steady, guest) =
+        (Broker::start(Kind::Mqtt).await, Broker::start(Kind::Nats).await, Broker::start(Kind::Redis).await);
+    let targets = [("steady", steady.config()), ("guest", guest.config())];
+    let config = |count: usize| fanout(source.config(), &targets[..count], always("?fx//"));
+    let relay = Relay::ready(config(1)).await;
+    let (mut client, mut visitor) = (steady.subscriber("fx/#").await, guest.subscriber("fx/#").await);
+    futures::join!(pour(&source, 1..=3000, 0), relay.reload(config(2)));
+    relay.reports("the guest has joined", |service| service["targets"][1]["connected"] == true).await;
+    futures::join!(pour(&source, 3001..=6000, 0), async {
+        (drain(&mut visitor, 3001..=3010).await, relay.reload(config(1)).await)
+    });
+    assert_eq!(drain(&mut client, 1..=6000).await, 0);
+    let service = relay.reports("the guest has left", |service| service["targets"][1].is_null()).await;
+    assert_eq!((&service["sourceReconnects"], &target(&service)["reconnects"]), (&json!(0), &json!(0)));
+}

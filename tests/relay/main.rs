@@ -1,0 +1,50 @@
+//! The real binary against real servers, judged by what the source and the subscribers see.
+
+/// Makes one test of an async function for each kind of server, in a module of the function's name.
+macro_rules! on_each {
+    ($test:ident: $($name:ident),*) => {
+        mod $test {$(
+            #[tokio::test]
+            async fn $name() {
+                super::$test(kind!($name)).await;
+            }
+        )*}
+    };
+    ($test:ident) => { on_each!($test: ws, mqtt, nats, redis, rabbitmq); };
+}
+
+macro_rules! kind {
+    (ws) => {
+        $crate::support::Kind::Relay
+    };
+    (mqtt) => {
+        $crate::support::Kind::Mqtt
+    };
+    (nats) => {
+        $crate::support::Kind::Nats
+    };
+    (redis) => {
+        $crate::support::Kind::Redis
+    };
+    (rabbitmq) => {
+        $crate::support::Kind::RabbitMq
+    };
+}
+
+mod brokers;
+mod chaos;
+mod cluster;
+mod commands;
+mod config;
+mod delivery;
+mod demand;
+mod links;
+mod messages;
+mod operating;
+mod page;
+mod pairs;
+mod properties;
+mod protocol;
+mod schemas;
+mod support;
+mod values;
