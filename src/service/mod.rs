@@ -65,3 +65,11 @@ struct Turn {
     millis: u64,
     batch: u64,
 }
+
+/// Looks a source name up as a service does for each message. For the benchmarks.
+#[doc(hidden)]
+pub fn route_finder() -> impl FnMut(&[u8]) -> Option<crate::demand::Tag> {
+    let (mut routes, subscriptions) =
+        (routes::Routes::new(crate::topic::Naming::PLAIN), crate::demand::Subscriptions::default());
+    move |name| routes.find(name, &[]).and_then(|id| routes.judge(id, &[], &subscriptions).owner)
+}

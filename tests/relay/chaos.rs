@@ -1,1 +1,226 @@
+//! Numbered messages over all five kinds, through a seeded schedule of faults.
+//!
+//! `CHAOS_FAULTS` and `CHAOS_SEED` set the length and the schedule.
 
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use serde_json::{Value, json};
+use tokio::time::{sleep, timeout};
+
+use crate::support::*;
+
+const RECOVERY: Duration = Duration::from_secs(5);
+const MEMORY_GROWTH_MIB: f64 = 16.0;
+
+/// What happened on one path.
+#[derive(Clone, Default)]
+struct Ledger {
+    at_least_once: bool,
+    /// The numbers that the source confirmed.
+    published: Vec<u64>,
+    arrived: Vec<u64>,
+}
+
+#[derive(Clone, Default)]
+struct Record {
+    ledgers: Vec<Ledger>,
+    recoveries: Vec<Duration>,
+    memory: Vec<f64>,
+    /// Subscriptions that the sources still held after every subscriber had left.
+    leaked: Vec<String>,
+}
+
+impl Record {
+    /// A summary, and what is wrong.
+    fn judge(&self) -> (String, Vec<&'static str>) {
+        let (mut lost, mut missed, mut repeats, mut disordered, mut published) = (0, 0, 0, 0, 0);
+        for ledger in &self.ledgers {
+            let mut seen = std::collections::BTreeSet::new();
+            for number in &ledger.arrived {
+                let is_late = seen.last().is_some_and(|highest| highest > number);
+                if seen.insert(*number) { disordered += usize::from(is_late) } else { repeats += 1 }
+            }
+            *(if ledger.at_least_once { &mut lost } else { &mut missed }) +=
+                ledger.published.iter().filter(|number| !seen.contains(number)).count();
+            published += ledger.published.len();
+        }
+        let slowest = self.recoveries.iter().max().copied().unwrap_or_default();
+        let [early, late] = [&self.memory[..self.memory.len() / 2], &self.memory[self.memory.len() / 2..]]
+            .map(|half| half.iter().copied().fold(0.0, f64::max));
+        let verdicts = [
+            (lost > 0, "loss"),
+            (repeats > published / 2, "repeats"),
+            (disordered > 0, "order"),
+            (slowest > RECOVERY, "recovery"),
+            (late - early > MEMORY_GROWTH_MIB, "memory"),
+            (!self.leaked.is_empty(), "leak"),
+        ];
+        let summary = format!(
+            "{} faults, {published} messages: {lost} lost on at-least-once paths, {missed} missed on the others, {repeats} repeats, {disordered} out of order, \
+             slowest recovery {slowest:.2?}, peak memory {early:.1} then {late:.1} MiB, leaked {:?}",
+            self.recoveries.len(),
+            self.leaked
+        );
+        (summary, verdicts.into_iter().filter(|(found, _)| *found).map(|(_, name)| name).collect())
+    }
+}
+
+#[test]
+fn the_checker_catches_a_planted_fault_of_each_kind() {
+    let ledger = Ledger { at_least_once: true, published: vec![1, 2, 3], arrived: vec![1, 2, 2, 3] };
+    let good =
+        Record { ledgers: vec![ledger], recoveries: vec![RECOVERY], memory: vec![10.0, 11.0], leaked: Vec::new() };
+    assert_eq!(good.judge().1, [""; 0]);
+    type Plant = fn(&mut Record);
+    let plants: [(&str, Plant); 6] = [
+        ("loss", |record| record.ledgers[0].arrived = vec![1, 3]),
+        ("repeats", |record| record.ledgers[0].arrived = vec![1, 2, 3, 1, 2, 3]),
+        ("order", |record| record.ledgers[0].arrived = vec![1, 3, 2]),
+        ("recovery", |record| record.recoveries.push(RECOVERY * 2)),
+        ("memory", |record| record.memory[1] = 50.0),
+        ("leak", |record| record.leaked.push("fx/a".into())),
+    ];
+    for (name, plant) in plants {
+        let mut record = good.clone();
+        plant(&mut record);
+        assert_eq!(record.judge().1, [name]);
+    }
+}
+
+async fn publish(kind: Kind, url: String, topic: String, ledger: Arc<Mutex<Ledger>>) {
+    let mut number = 0;
+    loop {
+        if let Ok(mut client) = Client::connect(kind, &url).await {
+            loop {
+                number += 1;
+                let Ok(Ok(())) =
+                    timeout(RECOVERY / 5, client.try_publish(&topic, number.to_string().as_bytes(), false)).await
+                else {
+                    break;
+                };
+                ledger.lock().published.push(number);
+                sleep(Duration::from_millis(20)).await;
+            }
+        }
+        sleep(Duration::from_millis(20)).await;
+    }
+}
+
+async fn subscribe(kind: Kind, url: String, topic: String, ledger: Arc<Mutex<Ledger>>) {
+    loop {
+        if let Ok(mut client) = Client::connect(kind, &url).await
+            && client.try_subscribe(&topic).await.is_ok()
+        {
+            while let Ok(got) = client.try_next().await {
+                ledger.lock().arrived.extend(String::from_utf8_lossy(&got.payload).parse::<u64>());
+            }
+        }
+        sleep(Duration::from_millis(20)).await;
+    }
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+async fn the_relay_heals_alone() {
+    let setting = |name: &str, default: u64| std::env::var(name).map_or(default, |text| text.parse().unwrap());
+    let mut random = fastrand::Rng::with_seed(setting("CHAOS_SEED", 1));
+    // The first two servers carry the at-least-once paths. They are not restarted, since that would lose messages
+    // inside the server, before the relay or the subscriber could have them.
+    let kinds = [Kind::Mqtt, Kind::RabbitMq, Kind::Nats, Kind::Redis, Kind::Relay, Kind::Mqtt];
+    let paths = [(0, 1), (1, 0), (2, 3), (3, 4), (4, 5), (5, 2)];
+    let mut servers = futures::future::join_all(kinds.map(Broker::start)).await;
+    let (proxies, configs): (Vec<Proxy>, Vec<Value>) =
+        futures::future::join_all(servers.iter().map(Broker::proxied)).await.into_iter().unzip();
+    let shared_configs: Vec<Value> = configs
+        .into_iter()
+        .enumerate()
+        .map(|(i, config)| {
+            shared(&i.to_string(), merged(config, json!({"heartbeatMs": 1000, "reconnectIntervalMs": null})))
+        })
+        .collect();
+    let service = |(from, to): (usize, usize)| {
+        let rules = json!({"fanout": [{"name": "m", "sharedConfigName": to.to_string()}], "onDemandPublication": {"releaseDelayMs": 1000}});
+        service(&format!("p{from}"), &from.to_string(), merged(on_demand(&format!("p{from}")), rules))
+    };
+    let mut relay = Relay::ready(json!({"diffusion": {"listen": "127.0.0.1:0"}, "sharedConfigs": shared_configs, "services": paths.map(service)})).await;
+
+    let ledgers = paths.map(|(from, _)| Arc::new(Mutex::new(Ledger { at_least_once: from < 2, ..Ledger::default() })));
+    let (mut publishers, mut subscribers) = (tokio::task::JoinSet::new(), tokio::task::JoinSet::new());
+    for ((from, to), ledger) in paths.iter().zip(&ledgers) {
+        subscribers.spawn(subscribe(kinds[*to], servers[*to].url(), format!("p{from}/a"), ledger.clone()));
+    }
+    until(
+        "every path is open",
+        async || relay.services().await,
+        |services| services.iter().all(|service| service["state"] == "streaming"),
+    )
+    .await;
+    for ((from, _), ledger) in paths.iter().zip(&ledgers) {
+        publishers.spawn(publish(kinds[*from], servers[*from].url(), format!("p{from}/a"), ledger.clone()));
+    }
+    let mut record = Record::default();
+    for _ in 0..setting("CHAOS_FAULTS", 20) {
+        let (which, time, fault) =
+            (random.usize(..kinds.len()), Duration::from_millis(random.u64(20..400)), random.u8(..20));
+        match fault {
+            0..7 => proxies[which].cut(),
+            7..15 => proxies[which].set(
+                [
+                    Fault::Down,
+                    Fault::Down,
+                    Fault::Down,
+                    Fault::Silent,
+                    Fault::Frozen,
+                    Fault::RepliesHeld,
+                    Fault::Delay(time / 4),
+                    Fault::Delay(time / 4),
+                ][usize::from(fault - 7)],
+            ),
+            15..17 => servers[2 + which % 4].stop().await,
+            17..19 => relay.kill(),
+            _ => relay.process().signal("STOP"),
+        }
+        sleep(if fault < 7 { Duration::ZERO } else { time }).await;
+        match fault {
+            0..15 => proxies[which].set(Fault::None),
+            15..17 => servers[2 + which % 4].launch().await,
+            17..19 => relay.launch().await,
+            _ => relay.process().signal("CONT"),
+        }
+        let (ended, marks) = (
+            Instant::now(),
+            ledgers.each_ref().map(|ledger| ledger.lock().published.last().map_or(0, |last| last + 1)),
+        );
+        let flowing = async || {
+            ledgers
+                .iter()
+                .zip(marks)
+                .map(|(ledger, mark)| ledger.lock().arrived.last() > Some(&mark))
+                .collect::<Vec<_>>()
+        };
+        until(&format!("every path flows after fault {fault} on server {which}"), flowing, |flowing| {
+            flowing.iter().all(|flows| *flows)
+        })
+        .await;
+        record.recoveries.push(ended.elapsed());
+        record.memory.push(relay.process().memory("VmRSS"));
+    }
+    publishers.shutdown().await;
+    let has_all = |ledger: &Arc<Mutex<Ledger>>| {
+        Some(ledger.lock()).is_some_and(|ledger| ledger.arrived.iter().max() >= ledger.published.last())
+    };
+    until("the last messages have come", async || ledgers[..2].iter().all(has_all), |done| *done).await;
+    subscribers.shutdown().await;
+    until(
+        "the relay is idle",
+        async || relay.services().await,
+        |services| services.iter().all(|service| service["state"] == "idle"),
+    )
+    .await;
+    record.leaked = futures::future::join_all(servers.iter().map(Broker::held)).await.concat();
+    record.ledgers = ledgers.iter().map(|ledger| ledger.lock().clone()).collect();
+    let (summary, findings) = record.judge();
+    println!("{summary}");
+    assert_eq!(findings, [""; 0]);
+}

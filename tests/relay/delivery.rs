@@ -376,6 +376,11 @@ async fn a_store_of_format_1_opens() {
         ("fx/a", &br#"{"bid":1}"#[..], vec![("k".into(), "v".into())])
     );
     assert!(relay.ask(&["set-aside", "list"]).await.contains("fx/large"));
+    relay.stop().await;
+    let mut server = Broker::stopped(Kind::Relay, "{}").await;
+    std::fs::rename(relay.path("topic-relay-data"), server.folder.path().join("topic-relay-data")).unwrap();
+    server.launch().await;
+    server.subscriber("kept").await.gets(&["kept=7"]).await;
 }
 
 #[tokio::test]

@@ -43,6 +43,7 @@ mod messages;
 mod operating;
 mod page;
 mod pairs;
+mod parsers;
 mod properties;
 mod protocol;
 mod schemas;

@@ -81,8 +81,8 @@ async fn story(source: Kind, target: Kind) {
     older.gets(&["fx/old=6"]).await;
     drop(older);
     target.restart().await;
-let is_back = |target: &serde_json::Value| target["reconnects"] != 0 && target["demandUnknown"].is_null();
-relay.reports("the target is back", |service| is_back(&service["targets"][0]) && service["state"] == "idle").await;
+    let is_back = |target: &serde_json::Value| target["reconnects"] != 0 && target["demandUnknown"].is_null();
+    relay.reports("the target is back", |service| is_back(&service["targets"][0]) && service["state"] == "idle").await;
     let mut newer = target.subscriber("fx/new").await;
     opened(&source, &relay, "fx/new").await;
     publisher.publish("fx/new", "7").await;

@@ -6,7 +6,7 @@ use std::task::Context;
 
 use foldhash::HashMap;
 
-use super::frames::Frame;
+use super::frames::{Delivery, Frame};
 use super::session::{PING, Session, denied_subject, fatal};
 use super::stream::Consumer;
 use super::write_filter;
@@ -51,6 +51,15 @@ pub(super) async fn open(dial: Dial, reading: Reading) -> Linked<Box<dyn Source>
     }))
 }
 
+fn event(delivery: Delivery) -> SourceEvent {
+    let meta = if delivery.headers.is_empty() { None } else { delivery.meta().shared() };
+    SourceEvent::Message {
+        name: delivery.subject,
+        tag: 0,
+        message: Message { payload: delivery.payload, meta, ..Message::default() },
+    }
+}
+
 impl Link for NatsSource {
     fn flush(&mut self, cx: &mut Context<'_>, listening: bool) -> Linked<bool> {
         if self.session.wire.beat(cx, listening)? {
@@ -90,16 +99,12 @@ impl Source for NatsSource {
         let more = self.session.wire.fill(cx)?;
         while let Some(frame) = self.session.buffered()? {
             match frame {
-                Frame::Message(delivery) => {
-                    if let Some(consumer) = &mut self.consumer
-                        && !consumer.accept(&mut self.session, &delivery)?
-                    {
-                        continue;
+                Frame::Message(delivery) => match &mut self.consumer {
+                    Some(consumer) => {
+                        consumer.accept(&mut self.session, delivery, |delivery| events.push(event(delivery)))?
                     }
-                    let meta = if delivery.headers.is_empty() { None } else { delivery.meta().shared() };
-                    let message = Message { payload: delivery.payload, meta, ..Message::default() };
-                    events.push(SourceEvent::Message { name: delivery.subject, tag: 0, message });
-                }
+                    None => events.push(event(delivery)),
+                },
                 Frame::Pong => {
                     let through = self.pings.pop_front().unwrap_or(self.answered);
                     let requests = std::mem::replace(&mut self.answered, through)..through;

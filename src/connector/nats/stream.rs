@@ -1,10 +1,10 @@
 //! Reads a JetStream stream through a durable pull consumer.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
 use bytes::Bytes;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::frames::Delivery;
 use super::session::{Session, api_error};
@@ -24,6 +24,9 @@ pub(super) struct Consumer {
     batch: u64,
     /// The consumer's number for the last delivery. A gap means that one went astray.
     last_delivery: u64,
+    /// How many messages of earlier connections are to come again. They come in any order, so they are gathered first.
+    owed: usize,
+    gathered: BTreeMap<u64, Delivery>,
     acknowledged: u64,
     unacknowledged: VecDeque<Bytes>,
 }
@@ -32,7 +35,7 @@ impl Consumer {
     pub async fn open(dial: &Dial, session: &mut Session, stream: &str, name: &str) -> Linked<Self> {
         let id = format!("{stream}.{name}");
         session.listen_for_replies();
-        let mut info = in_time(dial, session.request(&format!("$JS.API.CONSUMER.INFO.{id}"), b"", b"")).await??;
+        let mut info = in_time(dial, quiet_info(session, &id)).await??;
         if api_error(&info).is_some_and(|(code, _)| code == CONSUMER_NOT_FOUND) {
             let config = json!({
                 "durable_name": name,
@@ -55,7 +58,8 @@ impl Consumer {
         let number = |part: &str, key: &str| info[part][key].as_u64().unwrap_or(0);
         let (last_delivery, last_message) = (number("delivered", "consumer_seq"), number("delivered", "stream_seq"));
         // What an earlier connection left unacknowledged must come again before anything newer, not after `ACK_WAIT`.
-        if info["num_ack_pending"].as_u64() > Some(0) {
+        let owed = info["num_ack_pending"].as_u64().unwrap_or(0) as usize;
+        if owed > 0 {
             for message in (number("ack_floor", "stream_seq") + 1)
                 .max(last_message.saturating_sub(16 * MAX_UNACKNOWLEDGED))..=last_message
             {
@@ -74,6 +78,8 @@ impl Consumer {
             pull_lifetime: dial.endpoint.heartbeat,
             batch: info["config"]["max_batch"].as_u64().map_or(PULL, |limit| (limit / 2).clamp(1, PULL)),
             last_delivery,
+            owed,
+            gathered: BTreeMap::new(),
             acknowledged: 0,
             unacknowledged: VecDeque::new(),
         };
@@ -96,35 +102,54 @@ impl Consumer {
         );
     }
 
-    /// Whether the delivery is a message of the stream, and not the server's word about a pull.
-    pub fn accept(&mut self, session: &mut Session, delivery: &Delivery) -> Linked<bool> {
-        if delivery.reply.is_empty() {
-            return match delivery.status() {
-                Some(status) if status.starts_with("503") || status.contains("Deleted") => {
-                    Err(LinkError::Down(format!("the stream's consumer is gone ({status})")))
-                }
-                Some(status) if status.contains("Exceeded MaxRequest") => {
-                    Err(LinkError::Refused(format!("the server refuses to be read: {status}")))
-                }
-                _ => Ok(false),
-            };
+    /// Takes a message of the stream, or the server's word about a pull, and passes on the messages that are due.
+    pub fn accept(
+        &mut self,
+        session: &mut Session,
+        delivery: Delivery,
+        mut pass_on: impl FnMut(Delivery),
+    ) -> Linked<()> {
+        match delivery.status().filter(|_| delivery.reply.is_empty()) {
+            Some(status) if status.starts_with("503") || status.contains("Deleted") => {
+                return Err(LinkError::Down(format!("the stream's consumer is gone ({status})")));
+            }
+            Some(status) if status.contains("Exceeded MaxRequest") => {
+                return Err(LinkError::Refused(format!("the server refuses to be read: {status}")));
+            }
+            // A pull has expired unfilled, so whatever is still owed has left the stream.
+            Some(status) if status.starts_with("408") => self.owed = 0,
+            _ if delivery.reply.is_empty() => {}
+            _ => self.gather(session, delivery)?,
         }
-        // `$JS.ACK.STREAM.CONSUMER.…` has this number seventh. The longer form has two more levels before it.
+        while self.gathered.len() >= self.owed
+            && let Some((_, delivery)) = self.gathered.pop_first()
+        {
+            self.owed = 0;
+            self.unacknowledged.push_back(Bytes::copy_from_slice(&delivery.reply));
+            pass_on(delivery);
+        }
+        Ok(())
+    }
+
+    fn gather(&mut self, session: &mut Session, delivery: Delivery) -> Linked<()> {
+        // `$JS.ACK.STREAM.CONSUMER.COUNT.MESSAGE.DELIVERY.…`. The longer form has two more levels at the front.
         let levels: Vec<&[u8]> = delivery.reply.split(|byte| *byte == b'.').collect();
-        let number = levels
-            .get(if levels.len() > 9 { 8 } else { 6 })
-            .and_then(|digits| std::str::from_utf8(digits).ok()?.parse().ok());
-        if number > Some(self.last_delivery + 1) {
+        let number = |at: usize| {
+            std::str::from_utf8(levels.get(if levels.len() > 9 { at + 2 } else { at })?).ok()?.parse::<u64>().ok()
+        };
+        let (message, number) =
+            number(5).zip(number(6)).ok_or(LinkError::Down("the stream sent a malformed reply subject".into()))?;
+        if number > self.last_delivery.saturating_add(1) {
             return Err(LinkError::Down(
                 "a delivery from the stream went astray; reading on from the last acknowledged one".into(),
             ));
         }
-        self.last_delivery = number.unwrap_or(self.last_delivery + 1);
-        self.unacknowledged.push_back(Bytes::copy_from_slice(&delivery.reply));
-        if self.last_delivery.is_multiple_of(self.batch) {
+        self.last_delivery = number;
+        self.gathered.insert(message, delivery);
+        if number.is_multiple_of(self.batch) {
             self.pull(session, self.batch);
         }
-        Ok(true)
+        Ok(())
     }
 
     pub fn awaits_acknowledgement(&self) -> bool {
@@ -142,5 +167,16 @@ impl Consumer {
 
     pub fn delete(&self, session: &mut Session) {
         session.publish(format!("$JS.API.CONSUMER.DELETE.{}", self.id).as_bytes(), Some("delete"), b"", b"");
+    }
+}
+
+/// The consumer's state, once the pulls of earlier connections can no longer take messages.
+async fn quiet_info(session: &mut Session, id: &str) -> Linked<Value> {
+    loop {
+        let info = session.request(&format!("$JS.API.CONSUMER.INFO.{id}"), b"", b"").await?;
+        if info["num_waiting"].as_u64().unwrap_or(0) == 0 {
+            return Ok(info);
+        }
+        tokio::time::sleep(Duration::from_millis(50)).await;
     }
 }

@@ -169,7 +169,7 @@ pub enum Client {
 
 /// The client's own `flush` does not wait for the server, and a request that the server itself answers does.
 async fn round_trip(client: &async_nats::Client) -> Result<(), Failure> {
-Ok(client.request("$SYS.REQ.ACCOUNT.PING.STATZ", "".into()).await.map(drop)?)
+    Ok(client.request("$SYS.REQ.ACCOUNT.PING.STATZ", "".into()).await.map(drop)?)
 }
 
 fn dotted(name: &str) -> String {
@@ -227,7 +227,7 @@ impl Client {
                 subscribers.push(client.subscribe(dotted(filter).replace('#', ">")).await?);
                 filters.push(filter.into());
                 round_trip(client).await?;
-}
+            }
             Self::Redis(_, listener) if filter.ends_with('#') => listener.psubscribe(filter.replace('#', "*")).await?,
             Self::Redis(_, listener) => listener.subscribe(filter).await?,
             Self::Rabbit(_, channel, consumer) => {
