@@ -21,7 +21,7 @@ async fn readers(target: &Broker, count: usize) -> Vec<Reader> {
 
 pub async fn fanout() {
     for kind in [Kind::Nats, Kind::Mqtt] {
-        let measure = async |fanned| {
+        let measure = async |fanned: bool| {
             let (source, target) = (Broker::start(kind).await, Broker::start(kind).await);
             let reading = |members: Vec<Value>| merged(always("?fx/"), json!({"fanout": members}));
             let mut config = bridge(source.config(), target.config(), reading((0..5).map(member).collect()));

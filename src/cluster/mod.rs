@@ -93,8 +93,8 @@ impl Membership {
         let Some(store) = self.link.get_mut() else { return Ok(false) };
         let (bytes, revision) = store.get().await?;
         let mut roll = Roll::parse(&bytes).map_err(LinkError::Refused)?;
-        let ((offers, running), began) = (self.relay.offers(), Instant::now());
-        let own = self.member.revise(&mut roll, offers, running.as_ref(), began);
+        let began = Instant::now();
+        let own = self.member.revise(&mut roll, self.relay.standing(), began);
         if leaving {
             self.member.leave(&mut roll);
         }

@@ -8,6 +8,8 @@ use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
+use crate::service::Standing;
+
 type Names = BTreeSet<String>;
 
 const FORMAT: u32 = 1;
@@ -24,6 +26,7 @@ struct Seat {
     /// The services in its configuration.
     offers: Names,
     holds: Names,
+    pinned: Names,
 }
 
 pub(super) struct Member {
@@ -69,8 +72,9 @@ impl Member {
         roll.relays.remove(&self.name);
     }
 
-    /// Renews this relay's seat, and returns what it may run once the roll is stored. `running` is `None` if unknown.
-    pub fn revise(&mut self, roll: &mut Roll, offers: Names, running: Option<&Names>, now: Instant) -> Names {
+    /// Renews this relay's seat, and returns what it may run once the roll is stored.
+    pub fn revise(&mut self, roll: &mut Roll, standing: Standing, now: Instant) -> Names {
+        let Standing { offers, running, pinned } = standing;
         let mut own = roll.relays.remove(&self.name).unwrap_or_default();
         let since = |name: &String, beat| {
             self.seen.get(name).filter(|(seen, _)| *seen == beat).map_or(now, |(_, since)| *since)
@@ -80,11 +84,10 @@ impl Member {
         roll.relays.retain(|name, _| now - self.seen[name].1 < self.lease);
         // A service is given up only once it has stopped here.
         own.holds.retain(|service| {
-            running.is_none_or(|running| running.contains(service))
-                || (offers.contains(service) && !self.yielding.contains(service))
+            running.contains(service) || (offers.contains(service) && !self.yielding.contains(service))
         });
         self.yielding.retain(|service| own.holds.contains(service));
-        roll.relays.insert(self.name.clone(), Seat { beat: fastrand::u64(..), offers, holds: own.holds });
+        roll.relays.insert(self.name.clone(), Seat { beat: fastrand::u64(..), offers, holds: own.holds, pinned });
 
         // Every relay works out the same fair assignment, and carries out its own part of it.
         let mut loads: BTreeMap<&String, usize> =
@@ -114,8 +117,10 @@ impl Member {
             .iter()
             .filter(|(name, _)| Some(&loads[name]) == loads.values().max())
             .find_map(|(from, seat)| {
-                let movable =
-                    seat.holds.iter().filter(|service| *from != self.name || !self.yielding.contains(*service));
+                let movable = seat
+                    .holds
+                    .difference(&seat.pinned)
+                    .filter(|service| *from != self.name || !self.yielding.contains(*service));
                 movable
                     .filter_map(|service| {
                         Some((service, from, lightest(&loads, service).filter(|(load, _)| load + 2 <= loads[from])?.1))
@@ -145,7 +150,15 @@ mod tests {
             *now += LEASE / 6;
             for i in 0..members.len() {
                 let (member, running) = &mut members[i];
-                *running = member.revise(roll, (0..30).map(|n| format!("s{n}")).collect(), Some(running), *now);
+                *running = member.revise(
+                    roll,
+                    Standing {
+                        offers: (0..30).map(|n| format!("s{n}")).collect(),
+                        running: running.clone(),
+                        ..Standing::default()
+                    },
+                    *now,
+                );
                 let all: Vec<_> = members.iter().flat_map(|(_, running)| running).collect();
                 assert_eq!(all.len(), all.iter().collect::<BTreeSet<_>>().len());
             }

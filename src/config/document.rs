@@ -13,16 +13,10 @@ use serde_json::{Map, Value};
 use crate::payload::decode_text;
 
 const MAX_DEPTH: usize = 32;
-/// Keys whose values may really start with `$`.
-const VERBATIM: [&str; 7] = [
-    "diffusionTopicSelector",
-    "topicMappingFunction",
-    "triggerTopicBranch",
-    "sourceTopicBranch",
-    "description",
-    "read",
-    "write",
-];
+/// Keys whose values take nothing from the environment.
+const VERBATIM: [&str; 3] = ["diffusionTopicSelector", "topicMappingFunction", "description"];
+/// Keys whose values are branches, which may really be named like `$SYS`. They take only the form with braces.
+const BRANCHES: [&str; 4] = ["triggerTopicBranch", "sourceTopicBranch", "read", "write"];
 
 /// It never quotes the file, whose lines may hold secrets.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -184,11 +178,20 @@ impl Reader<'_> {
             _ if depth > MAX_DEPTH => {
                 self.fail(&path, format!("this is nested deeper than {MAX_DEPTH} levels")).unwrap_or_default()
             }
-            ast::Value::StringLit(text) if verbatim => text.value.as_ref().into(),
+            ast::Value::StringLit(text) if verbatim || (is_branch(&path) && !text.value.contains("${")) => {
+                text.value.as_ref().into()
+            }
             ast::Value::StringLit(text) => substitute(&text.value)
                 .map_or_else(|cause| self.fail(&path, cause).unwrap_or(UNSET.into()), Value::from),
             ast::Value::NumberLit(number) => serde_json::from_str(number.value).unwrap_or_else(|_| number.value.into()),
             ast::Value::BooleanLit(flag) => flag.value.into(),
+            ast::Value::NullKeyword(_) if path.ends_with("onDemandPublication") => self
+                .fail(
+                    &path,
+                    "an empty value would stream the whole selector from the start; fill it in, or remove the key"
+                        .into(),
+                )
+                .unwrap_or_default(),
             ast::Value::NullKeyword(_) => Value::Null,
             ast::Value::Array(array) => {
                 let items = array.elements.iter().enumerate();
@@ -211,6 +214,10 @@ impl Reader<'_> {
             }
         }
     }
+}
+
+fn is_branch(path: &str) -> bool {
+    path.rsplit('.').next().and_then(|key| key.split('[').next()).is_some_and(|key| BRANCHES.contains(&key))
 }
 
 /// Stands for a value whose variable is not set. That error is reported already, and hides any other at its place.

@@ -46,7 +46,9 @@ pub(super) fn branch(text: &str) -> Result<Filter, String> {
     if text.trim() != text {
         return Err("this starts or ends with a space; remove it".into());
     }
-    path::check(if text.is_empty() { "/" } else { text }).map(|()| Filter::branch(text))
+    path::check(text)
+        .map(|()| Filter::branch(text))
+        .map_err(|cause| format!("{cause}; write a branch such as `fx/`, or `/` for the whole tree"))
 }
 
 fn check_name(name: &str) -> Result<(), &'static str> {
@@ -375,7 +377,7 @@ impl Reader<'_> {
         let trigger = self.findings.accept(&at.at("triggerTopicBranch"), branch(text));
         let source_branch = self
             .findings
-            .accept(&place.at("sourceTopicBranch"), branch(written.source_topic_branch.as_deref().unwrap_or("")))?;
+            .accept(&place.at("sourceTopicBranch"), branch(written.source_topic_branch.as_deref().unwrap_or("/")))?;
         let trigger = trigger?;
         let opens = match self.selector.clone() {
             Some(selector) => {

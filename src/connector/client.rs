@@ -125,7 +125,7 @@ impl Subscriber {
             SourceEvent::Message { name, tag, message } => {
                 self.received += 1;
                 let counts = |path: &String| {
-                    self.selector.matches(path)
+                    self.selector.patterns().iter().any(|pattern| pattern.matches(path) && pattern.may_cross(path))
                         && (tag == 0 || self.subscriptions.owner(path).is_none_or(|(_, owner)| owner == tag))
                 };
                 let path = self.naming.to_path(&name).filter(counts);

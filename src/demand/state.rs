@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::time::Instant;
 
 use super::{OnDemand, Opens, WhenUnknown};
-use crate::topic::{Filter, Index, Pattern, Selector, path};
+use crate::topic::{Filter, Index, Pattern, Selector};
 
 /// Who vouches for a pattern. It is demand while at least one does.
 #[derive(Clone, Copy)]
@@ -132,7 +132,7 @@ impl Demand {
         };
         self.wanted.matching(source).any(|(pattern, wanted)| {
             (wanted.unchecked > 0 || wanted.checks.iter().any(|check| check.matches(checked_path)))
-                && (!path::is_system(source) || path::is_system(pattern.cover().prefix()))
+                && pattern.may_cross(source)
         })
     }
 

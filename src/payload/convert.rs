@@ -36,10 +36,20 @@ impl Converter {
     ];
 
     fn run(&self, payload: &Bytes, from: Option<TopicType>) -> Result<(Bytes, TopicType), String> {
+        // A byte-order mark is no part of the text that follows it.
+        let text_only = payload.strip_prefix(b"\xEF\xBB\xBF").filter(|_| *self != Self::To(TopicType::Binary));
+        let payload = &payload.slice_ref(text_only.unwrap_or(payload));
         match *self {
             Self::To(to) => Ok((convert(payload, from, to)?, to)),
             Self::JsonToString => json::check(text(payload)?).map(|()| (payload.clone(), TopicType::String)),
-            Self::CsvToJson { separator } => Ok((csv::to_json(payload, separator)?.into(), TopicType::Json)),
+            Self::CsvToJson { separator } => {
+                let text = if from == Some(TopicType::Json) {
+                    convert(payload, from, TopicType::String)?
+                } else {
+                    payload.clone()
+                };
+                Ok((csv::to_json(&text, separator)?.into(), TopicType::Json))
+            }
         }
     }
 }

@@ -22,27 +22,49 @@ pub(super) fn to_json(payload: &[u8], separator: u8) -> Result<Vec<u8>, String> 
             let first = start + source.len() - source.trim_start_matches(['\r', '\n']).len();
             format!("line {}: {cause}", text[..first].matches('\n').count() + 1)
         };
-        if row.iter().any(|cell| cell.contains('\n')) && source.matches('"').count() % 2 == 1 {
-            return Err(misfit("a quote is never closed".into()));
-        }
+
         if row.iter().all(|cell| cell.trim().is_empty()) {
             continue;
         }
+        let quoting = check_quotes(source, separator).map_err(|cause| misfit(cause.into()));
         match &header {
             None if source.trim().strip_prefix("sep=").is_some_and(|named| named.as_bytes() == [separator]) => {}
-            None => header = Some(read_header(&row, separator).map_err(misfit)?),
-            Some(names) => write_row(&mut out, names, &row, separator).map_err(misfit)?,
+            None => header = Some(read_header(&row, source, separator).map_err(misfit)?),
+            Some(names) => {
+                quoting.clone().and_then(|()| write_row(&mut out, names, &row, separator).map_err(misfit))?
+            }
         }
+        quoting?;
     }
     header.ok_or("there is no header row")?;
     out.push(b']');
     Ok(out)
 }
 
-fn read_header(row: &StringRecord, separator: u8) -> Result<Vec<String>, String> {
+/// The reader is lenient with a cell that opens with a quote and does not end with one, and would merge or cut rows.
+fn check_quotes(row: &str, separator: u8) -> Result<(), &'static str> {
+    let (mut rest, separator) = (row.trim_matches(['\r', '\n']), char::from(separator));
+    loop {
+        if rest.starts_with('"') {
+            while let Some(inside) = rest.strip_prefix('"') {
+                rest = inside.split_once('"').ok_or("a quote is never closed")?.1;
+            }
+            if !rest.is_empty() && !rest.starts_with(separator) {
+                return Err("a quoted cell goes on after its closing quote; write a quote inside it as two");
+            }
+        }
+        let Some((_, next)) = rest.split_once(separator) else { return Ok(()) };
+        rest = next;
+    }
+}
+
+fn read_header(row: &StringRecord, source: &str, separator: u8) -> Result<Vec<String>, String> {
     let names: Vec<String> = row.iter().map(|name| name.trim().to_owned()).collect();
-    let other = [',', ';', '\t', '|'].into_iter().find(|c| *c != char::from(separator) && row[0].contains(*c));
-    if let Some(other) = other.filter(|_| names.len() == 1) {
+    let unquoted: String = source.split('"').step_by(2).collect();
+    let separates = |c: &char| {
+        *c != char::from(separator) && unquoted.contains(*c) && (names.len() == 1 || matches!(c, ';' | '\t'))
+    };
+    if let Some(other) = [';', '\t', '|', ','].into_iter().find(separates) {
         return Err(format!("the header is separated by {other:?}; set `parameters.separator` to that"));
     }
     let mut seen = HashSet::default();
@@ -100,7 +122,10 @@ mod tests {
 
     #[test]
     fn rows_that_do_not_fit_name_the_line_and_the_cause() {
-        let cases: [(&[u8], &str); 7] = [
+        let cases: [(&[u8], &str); 10] = [
+            (b"a,b\n1,\"x\n2,\"y\n", "line 2: a quoted cell goes on"),
+            (b"a,b\n1,\"cut", "never closed"),
+            (b"a;b, c\n1;2,5", "separated by ';'"),
             (b"a;b\n1;2", "line 1: the header is separated by ';'"),
             (b"Report\na,b\n1,2", "line 2: it has 2 cells but the header has 1"),
             (b"Report,\na,b\n1,2", "line 2: column 2 has a value but no name"),

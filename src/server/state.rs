@@ -195,6 +195,17 @@ impl State {
             return Err(Failure::new("bad_request", "this persistence needs an `owner`; give one with `hello`"));
         }
         let outcome = match message.role {
+            // Its relay would not know, and later subscribers would wait for a value that the source has long had.
+            Role::Removal
+                if owner.is_none()
+                    && self
+                        .topics
+                        .by_path
+                        .get(path)
+                        .is_some_and(|topic| topic.owner.is_some() && topic.properties.yields) =>
+            {
+                return Err(Failure::new("forbidden", "a relay keeps this topic on demand; remove it at the source"));
+            }
             Role::Removal => self.topics.remove(path, message, owner),
             _ => self.topics.set(path, message, owner, properties)?,
         };

@@ -113,7 +113,7 @@ impl Copies<'_> {
         }
         for index in 0..self.targets.len() {
             let target = &self.targets[index];
-            if target.mirrors_values && *target.demand.knowledge() != Knowledge::Unheard {
+            if target.mirrors_values && self.knows_enough(index) {
                 self.remove_leftovers(index, true);
             }
         }
@@ -132,10 +132,16 @@ impl Copies<'_> {
         );
     }
 
+    /// Whether demand is known well enough to call a leftover stale. Where a resumed session still feeds it, there is no hurry.
+    fn knows_enough(&self, index: usize) -> bool {
+        let demand = &self.targets[index].demand;
+        demand.is_settled() || (*demand.knowledge() == Knowledge::Provisional && !self.routes.resumed)
+    }
+
     /// Removes a target's leftovers: `all`, or those that no demand accounts for.
     pub fn remove_leftovers(&mut self, index: usize, all: bool) {
+        let judges = self.targets[index].removes_copies() && self.knows_enough(index);
         let target = &mut self.targets[index];
-        let judges = target.removes_copies() && *target.demand.knowledge() != Knowledge::Unheard;
         let stale: Vec<_> =
             target.leftovers.extract_if(|path| all || (judges && !target.demand.may_explain(path))).collect();
         for address in stale.into_iter().filter_map(|path| target.address(path).ok()).collect::<Vec<_>>() {

@@ -49,8 +49,6 @@ pub(super) struct Flow {
     pub bytes_in: u64,
     /// The service is stopping, and reads no more.
     pub closing: bool,
-    /// After a swap of targets, subscriptions stay open until the successors know their demand, or until this.
-    pub hold_until: Option<Instant>,
     events: Vec<SourceEvent>,
     origins: VecDeque<(u64, Origin)>,
     batch: u64,
@@ -74,7 +72,7 @@ impl Flow {
             messages_in: 0,
             bytes_in: 0,
             closing: false,
-            hold_until: None,
+
             events: Vec::new(),
             origins: VecDeque::new(),
             batch: 0,
@@ -113,7 +111,8 @@ impl Flow {
             | self.tables.as_mut().is_some_and(|tables| tables.poll(cx, self.closing, turn));
         more |= self.acknowledge();
         let closing = Closing {
-            open: steady && self.hold_until.is_none_or(|until| until <= turn.now || self.is_settled()),
+            // A successor that has yet to learn its demand may need what its predecessor had open.
+            open: steady && self.targets.iter().all(|target| !target.presumes || target.demand.is_settled()),
             inherited: steady && self.is_settled(),
         };
         if closing.inherited && self.discarding == Some(false) {
@@ -160,6 +159,11 @@ impl Flow {
             self.copies(turn).remove_leftovers(index, false);
         }
         self.leftovers_due = false;
+        if self.targets.iter().any(|target| target.outlet.backlog.disk_bytes() > 0) {
+            self.shared.spooling.insert(self.plan.name.clone());
+        } else {
+            self.shared.spooling.remove(&self.plan.name);
+        }
     }
 
     pub fn is_blocked(&self) -> bool {
@@ -185,9 +189,10 @@ impl Flow {
     /// Follows one target's demand, and what its connection has brought to light.
     pub fn tend(&mut self, cx: &mut Context<'_>, index: usize, turn: Turn) {
         let target = &mut self.targets[index];
-        let was_unheard = *target.demand.knowledge() == Knowledge::Unheard;
+        let standing = |target: &Target| (*target.demand.knowledge() == Knowledge::Unheard, target.demand.is_settled());
+        let before = standing(target);
         let changes = target.follow_demand(cx, turn.now);
-        let mut leftovers_changed = was_unheard && *target.demand.knowledge() != Knowledge::Unheard;
+        let mut leftovers_changed = standing(target) != before;
         let has_sent_inherited = target.outlet.has_sent_inherited();
         let tidings = &mut target.outlet.tidings;
         let (values_lost, listed) = (

@@ -10,6 +10,7 @@ use crate::config::{ServicePlan, TargetPlan};
 use crate::topic::Selector;
 
 const MAX_LEASES: usize = 10_000;
+pub(super) const DEFAULT_TTL: Duration = Duration::from_secs(60);
 const LONGEST: Duration = Duration::from_secs(7 * 24 * 3600);
 
 #[derive(Deserialize)]
@@ -49,7 +50,7 @@ pub(super) struct Leases {
 
 impl Leases {
     pub fn put(&mut self, name: &str, lease: Lease, ttl_ms: Option<u64>) -> Result<Duration, String> {
-        let ttl = Duration::from_millis(ttl_ms.unwrap_or(60_000));
+        let ttl = ttl_ms.map_or(DEFAULT_TTL, Duration::from_millis);
         if ttl.is_zero() || ttl > LONGEST {
             return Err(format!("write a `ttlMs` from 1 to {}", LONGEST.as_millis()));
         }

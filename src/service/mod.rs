@@ -21,7 +21,7 @@ mod why;
 
 pub use leases::{Lease, LeaseRequest};
 pub use link::Link;
-pub use relay::{ControlError, Relay};
+pub use relay::{ControlError, Relay, Standing};
 pub use report::{
     AsideAction, AsideOutcome, Explanation, FIRST_VALUE_BUCKETS, Finding, ServiceReport, State, TargetReport,
 };
@@ -41,6 +41,8 @@ struct Shared {
     store: Store,
     observers: observers::Observers,
     tenure: Tenure,
+    /// The services that have messages on this relay's disk.
+    spooling: dashmap::DashSet<String>,
     /// Whether a message in this relay's spool is safe enough to acknowledge.
     acknowledge_from_disk: bool,
 }

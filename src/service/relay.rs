@@ -5,11 +5,12 @@ use std::fs::File;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use futures::FutureExt;
 use futures::future::join_all;
 use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::JoinHandle;
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 use tracing::{error, info, warn};
 
 use super::leases::Leases;
@@ -37,10 +38,22 @@ pub enum ControlError {
     Invalid(String),
 }
 
+/// What a cluster needs to know of one relay's services.
+#[derive(Default)]
+pub struct Standing {
+    /// Those in its configuration.
+    pub offers: BTreeSet<String>,
+    /// Those that have not finished stopping.
+    pub running: BTreeSet<String>,
+    /// Those that should not be moved to even out the load: paused here, or with a spool here.
+    pub pinned: BTreeSet<String>,
+}
+
 struct Running {
     plan: Arc<ServicePlan>,
     commands: mpsc::Sender<Command>,
     task: JoinHandle<ServiceReport>,
+    is_stopping: bool,
 }
 
 struct Entry {
@@ -64,8 +77,8 @@ pub struct Relay {
     shared: Arc<Shared>,
     is_static: bool,
     wishes: Mutex<Wishes>,
-    /// Locked for the whole of a change, so that changes happen one after another.
-    running: tokio::sync::Mutex<BTreeMap<String, Running>>,
+    /// Locked before `wishes`.
+    running: Mutex<BTreeMap<String, Running>>,
     leases: Mutex<Leases>,
     _identity_lock: Option<File>,
 }
@@ -77,15 +90,17 @@ impl Wishes {
 
     /// How to stop a running service, if it must stop.
     fn verdict(&self, running: &ServicePlan) -> Option<Stop> {
-        let Some(entry) = self.entries.get(&running.name) else { return Some(Stop::Forget) };
+        // In a cluster the session at the source is not this relay's alone, so it is left to expire.
+        let forget = if self.assignment.is_some() { Stop::Suspend } else { Stop::Forget };
+        let Some(entry) = self.entries.get(&running.name) else { return Some(forget) };
         let on_demand = running.targets.iter().all(|target| target.on_demand.is_some());
         match () {
-            () if entry.paused => Some(if on_demand { Stop::Forget } else { Stop::Suspend }),
+            () if entry.paused => Some(if on_demand { forget } else { Stop::Suspend }),
             () if self.assignment.is_some() && (self.closing || !self.is_assigned(&running.name)) => {
                 Some(Stop::HandOver)
             }
             () if !entry.plan.source.is_same_server(&running.source) || entry.plan.reading != running.reading => {
-                Some(Stop::Forget)
+                Some(forget)
             }
             () => (self.closing || !entry.plan.has_same_intake(running)).then_some(Stop::Suspend),
         }
@@ -95,8 +110,8 @@ impl Wishes {
     fn absence(&self, entry: &Entry) -> Option<(State, String)> {
         let name = &entry.plan.name;
         match self.assignment.as_ref().filter(|_| !self.is_assigned(name)).map(|(_, holders)| holders.get(name)) {
-            _ if entry.paused => Some((State::Paused, "the service is paused".into())),
             Some(Some(holder)) => Some((State::Standby, format!("the service runs on relay {holder}"))),
+            _ if entry.paused => Some((State::Paused, "the service is paused".into())),
             Some(None) => Some((State::Down, "no relay of the cluster is known to run the service".into())),
             None => None,
         }
@@ -106,20 +121,10 @@ impl Wishes {
 impl Relay {
     pub async fn start(plan: &Plan, embedded: Option<Server>, store: Store) -> Arc<Self> {
         let (identity, lock) = identity::establish(plan);
-        for (queue, catalog) in store.catalogs("backlog/").await {
-            let known = |service: &Arc<ServicePlan>| {
-                service.targets.iter().any(|target| queue == format!("backlog/{}/{}", service.name, target.name))
-            };
-            if !catalog.records.is_empty() && !plan.services.iter().any(known) {
-                warn!(
-                    "{} holds undelivered messages in `{queue}`; they are kept until a service and target of those names return",
-                    store.directory().display()
-                );
-            }
-        }
         let shared = Shared {
             identity: Arc::new(identity),
             observers: Default::default(),
+            spooling: Default::default(),
             tenure: if plan.cluster.is_some() { Tenure::lapsed() } else { Tenure::default() },
             acknowledge_from_disk: plan.cluster.as_ref().is_none_or(|cluster| cluster.acknowledge_from_disk),
             embedded,
@@ -159,7 +164,20 @@ impl Relay {
                 entries.insert(plan.name.clone(), Entry { plan: plan.clone(), ..entry });
             }
         }
-        self.reconcile().await;
+        self.settle().await;
+        for (queue, _) in
+            self.shared.store.catalogs("backlog/").await.into_iter().filter(|(_, catalog)| !catalog.records.is_empty())
+        {
+            let known = |service: &Arc<ServicePlan>| {
+                service.targets.iter().any(|target| queue == format!("backlog/{}/{}", service.name, target.name))
+            };
+            if !services.iter().any(known) {
+                warn!(
+                    "{} holds undelivered messages in `{queue}`; they are kept until a service and target of those names return",
+                    self.shared.store.directory().display()
+                );
+            }
+        }
     }
 
     pub async fn set_paused(&self, name: &str, paused: bool) -> Result<(), ControlError> {
@@ -183,13 +201,13 @@ impl Relay {
             }
         }
         info!("{name}: {}", if paused { "paused" } else { "resumed" });
-        self.reconcile().await;
+        self.settle().await;
         Ok(())
     }
 
     pub async fn shut_down(&self) {
         self.wishes.lock().closing = true;
-        self.reconcile().await;
+        self.settle().await;
     }
 
     /// Expires leases, and restarts what should be running and is not. Call it a few times a second.
@@ -200,64 +218,62 @@ impl Relay {
                 self.wishes.lock().entries.values().filter_map(|entry| entry.commands.clone()).collect();
             join_all(senders.iter().map(|commands| commands.send(Command::Leases(leases.clone())))).await;
         }
-        self.reconcile().await;
+        self.reconcile();
     }
 
-    async fn reconcile(&self) {
-        let mut running = self.running.lock().await;
-        let stopping: Vec<_> = {
-            let wishes = self.wishes.lock();
-            let ending = running
-                .extract_if(.., |_, service| service.task.is_finished() || wishes.verdict(&service.plan).is_some());
-            ending.map(|(name, service)| (name, wishes.verdict(&service.plan), service)).collect()
-        };
-        join_all(stopping.into_iter().map(|(name, stop, service)| async move {
-            self.wishes.lock().entries.entry(name.clone()).and_modify(|entry| entry.commands = None);
-            let _ = service.commands.send(Command::Stop(stop.unwrap_or(Stop::Suspend))).await;
-            let report = service
-                .task
-                .await
-                .inspect_err(|failure| error!("{name}: the service failed, and is started again: {failure}"));
-            self.wishes.lock().entries.entry(name).and_modify(|entry| entry.last_report = report.ok());
-        }))
-        .await;
-        for (commands, plan) in self.start_missing(&mut running) {
-            let _ = commands.send(Command::Retarget(plan)).await;
+    /// Waits until every service that must stop has done so.
+    async fn settle(&self) {
+        while self.reconcile() {
+            sleep(Duration::from_millis(5)).await;
         }
     }
 
-    /// Returns the running services whose plan has changed.
-    fn start_missing(&self, running: &mut BTreeMap<String, Running>) -> Vec<(mpsc::Sender<Command>, Arc<ServicePlan>)> {
-        let mut wishes = self.wishes.lock();
-        let Some(term) = self.shared.tenure.term(Instant::now()).filter(|_| !wishes.closing) else { return Vec::new() };
-        let Wishes { entries, assignment, .. } = &mut *wishes;
-        let mut changed = Vec::new();
-        for (name, entry) in entries
-            .iter_mut()
-            .filter(|(name, entry)| !entry.paused && assignment.as_ref().is_none_or(|(own, _)| own.contains(*name)))
-        {
-            match running.get_mut(name) {
-                Some(service)
-                    if Arc::ptr_eq(&service.plan, &entry.plan) || !service.plan.has_same_intake(&entry.plan) => {}
-                Some(service) => {
-                    service.plan = entry.plan.clone();
-                    changed.push((service.commands.clone(), entry.plan.clone()));
+    /// Never waits, so that one service's slow stop holds up no other. Returns whether a change is still under way.
+    fn reconcile(&self) -> bool {
+        let (mut running, mut wishes) = (self.running.lock(), self.wishes.lock());
+        for (name, service) in running.extract_if(.., |_, service| service.task.is_finished()) {
+            let failed = |failure: &_| error!("{name}: the service failed, and is started again: {failure}");
+            let report = service.task.now_or_never().and_then(|outcome| outcome.inspect_err(failed).ok());
+            wishes.entries.entry(name).and_modify(|entry| (entry.commands, entry.last_report) = (None, report));
+        }
+        let mut under_way = false;
+        for (name, service) in running.iter_mut() {
+            let plan = wishes
+                .entries
+                .get(name)
+                .map(|entry| entry.plan.clone())
+                .filter(|plan| !Arc::ptr_eq(plan, &service.plan));
+            match (wishes.verdict(&service.plan), plan) {
+                _ if service.is_stopping => {}
+                (Some(stop), _) => {
+                    service.is_stopping = service.commands.try_send(Command::Stop(stop)).is_ok();
+                    wishes.entries.entry(name.clone()).and_modify(|entry| entry.commands = None);
                 }
-                None => {
-                    let (commands, inbox) = mpsc::channel(64);
-                    let task = tokio::spawn(task::run(
-                        self.shared.clone(),
-                        entry.plan.clone(),
-                        self.leases.lock().current(),
-                        term,
-                        inbox,
-                    ));
-                    entry.commands = Some(commands.clone());
-                    running.insert(name.clone(), Running { plan: entry.plan.clone(), commands, task });
+                (None, Some(plan)) if service.commands.try_send(Command::Retarget(plan.clone())).is_ok() => {
+                    service.plan = plan;
+                    continue;
                 }
+                (None, Some(_)) => {}
+                (None, None) => continue,
             }
+            under_way = true;
         }
-        changed
+        self.start_missing(&mut running, &mut wishes);
+        under_way
+    }
+
+    fn start_missing(&self, running: &mut BTreeMap<String, Running>, wishes: &mut Wishes) {
+        let Some(term) = self.shared.tenure.term(Instant::now()).filter(|_| !wishes.closing) else { return };
+        let is_missing = |(name, entry): &(&String, &Entry)| {
+            !entry.paused && wishes.is_assigned(name) && !running.contains_key(*name)
+        };
+        for plan in wishes.entries.iter().filter(is_missing).map(|(_, entry)| entry.plan.clone()).collect::<Vec<_>>() {
+            let (commands, inbox) = mpsc::channel(64);
+            let task =
+                tokio::spawn(task::run(self.shared.clone(), plan.clone(), self.leases.lock().current(), term, inbox));
+            wishes.entries.entry(plan.name.clone()).and_modify(|entry| entry.commands = Some(commands.clone()));
+            running.insert(plan.name.clone(), Running { plan, commands, task, is_stopping: false });
+        }
     }
 
     /// Asks every service that runs. For one that does not, `otherwise` gets its entry, its state and the reason.
@@ -291,10 +307,12 @@ impl Relay {
     pub async fn reports(&self) -> Vec<ServiceReport> {
         let stand_in = |entry: &Entry, state, reason| {
             let mut report = ServiceReport { state, reasons: vec![reason], ..ServiceReport::outline(&entry.plan) };
+            report.set_aside = entry.last_report.as_ref().map_or(0, |last| last.set_aside);
             for last in entry.last_report.iter().flat_map(|last| &last.targets) {
                 if let Some(target) = report.targets.iter_mut().find(|target| target.name == last.name) {
                     (target.counters, target.pending, target.disk_bytes) =
                         (last.counters.clone(), last.pending, last.disk_bytes);
+                    target.oldest_pending_ms = last.oldest_pending_ms;
                 }
             }
             report
@@ -387,10 +405,15 @@ impl Relay {
         &self.shared.tenure
     }
 
-    /// The services that this relay could run, and those that it has not finished running.
-    pub fn offers(&self) -> (BTreeSet<String>, Option<BTreeSet<String>>) {
-        let offers = self.wishes.lock().entries.keys().cloned().collect();
-        (offers, self.running.try_lock().ok().map(|running| running.keys().cloned().collect()))
+    pub fn standing(&self) -> Standing {
+        let (running, wishes) = (self.running.lock(), self.wishes.lock());
+        let is_pinned = |(name, entry): &(&String, &Entry)| entry.paused || self.shared.spooling.contains(*name);
+        let pinned = wishes.entries.iter().filter(is_pinned).map(|(name, _)| name.clone()).collect();
+        Standing {
+            offers: wishes.entries.keys().cloned().collect(),
+            running: running.keys().cloned().collect(),
+            pinned,
+        }
     }
 
     /// Takes effect at the next [`Self::maintain`].

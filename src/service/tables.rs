@@ -19,6 +19,8 @@ use crate::topic::{Address, Message, Naming, Role, TopicType};
 const MAX_TABLES: usize = 10_000;
 const MAX_DRIFT: usize = 1_000;
 const FILE_CHECK: Duration = Duration::from_millis(500);
+/// How long records wait for a fresh schema when there is a saved one.
+const PATIENCE: Duration = Duration::from_secs(3);
 const LONGEST_RETRY: Duration = Duration::from_secs(60);
 /// New fields may cause this many fetches of one table in a minute.
 const REFRESHES: usize = 10;
@@ -79,10 +81,13 @@ impl Table {
             .collect::<Vec<_>>();
         if !new.is_empty() {
             self.refreshes.retain(|then| now - *then < Duration::from_secs(60));
-            if may_fetch && at > self.fetched_at && self.refreshes.len() < REFRESHES {
-                self.refreshes.push(now);
-                self.fetch = Some((now, true));
-                return None;
+            if may_fetch && at > self.fetched_at {
+                if self.refreshes.len() < REFRESHES {
+                    self.refreshes.push(now);
+                    self.fetch = Some((now, true));
+                    return None;
+                }
+                self.fetch.get_or_insert((now + LONGEST_RETRY, false));
             }
             new.dedup();
             warn!("schema drift: `{id}` has no column for {}; passing the values through as they are", new.join(", "));
@@ -245,6 +250,12 @@ impl Tables {
         for id in self.busy.clone() {
             moved |= self.fetch(cx, &id, turn);
             let Some(table) = self.tables.get_mut(&id) else { continue };
+            if let Some((due, waits @ true)) = &mut table.fetch
+                && table.schema.is_some()
+                && turn.now - *due >= PATIENCE
+            {
+                (*waits, moved, table.fetched_at) = (false, true, u64::MAX);
+            }
             let overdue = table.held.oldest_unsafe().is_some_and(|item| turn.millis.abs_diff(item.at) >= OVERDUE_MS);
             moved |= table.held.poll(cx, stopping || overdue || table.problem.is_some(), turn.millis);
             if table.fetch.is_none() && table.held.pending() == 0 && table.held.is_at_rest() {

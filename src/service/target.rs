@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use foldhash::HashSet;
 use tracing::{info, warn};
 
+use super::leases::DEFAULT_TTL;
 use super::observers::Observer;
 use super::outlet::{OVERDUE_MS, Outlet};
 use super::report::{FIRST_VALUE_BUCKETS, SAMPLE};
@@ -42,6 +43,8 @@ pub(super) struct Target {
     keeps_events: bool,
     watching: Option<(Arc<Observer>, Listener)>,
     leased: HashSet<Pattern>,
+    /// Leases do not survive a restart, so for a while their holders may still be about to renew them.
+    leases_known_at: Option<Instant>,
     crowded: bool,
     /// New demand that has had no value yet.
     unserved: Index<Option<Instant>>,
@@ -78,6 +81,7 @@ impl Target {
             watcher_failure: None,
             keeps_events: same_kind,
             leased: HashSet::default(),
+            leases_known_at: None,
             crowded: false,
             unserved: Index::default(),
             first_values: Default::default(),
@@ -88,8 +92,10 @@ impl Target {
             plan,
         };
         if target.plan.on_demand.is_some() && target.watching.is_none() {
-            let queue = Knowledge::Unknown("a queue has no subscriptions to watch".into());
-            target.learn(if target.plan.endpoint.leases_only { Knowledge::Complete } else { queue }, Instant::now());
+            let (queue, leases_only) =
+                (Knowledge::Unknown("a queue has no subscriptions to watch".into()), target.plan.endpoint.leases_only);
+            target.leases_known_at = leases_only.then(|| Instant::now() + DEFAULT_TTL);
+            target.learn(if leases_only { Knowledge::Provisional } else { queue }, Instant::now());
         }
         target
     }
@@ -111,6 +117,9 @@ impl Target {
                 }
                 self.watcher_failure = Some(failure);
             }
+        }
+        if self.leases_known_at.take_if(|at| *at <= now).is_some() {
+            self.learn(Knowledge::Complete, now);
         }
         self.demand.release_due(now);
         let changes = self.demand.take_changes()?;

@@ -25,8 +25,6 @@ const IDLE_TICK: Duration = Duration::from_secs(1);
 /// How long targets get to confirm what is pending before the rest is spooled: at a stop, and when one is swapped.
 const STOP_DRAIN: Duration = Duration::from_secs(5);
 const SWAP_DRAIN: Duration = Duration::from_secs(1);
-/// Long enough for Mosquitto's next count of its subscriptions.
-const SUCCESSION: Duration = Duration::from_secs(15);
 const GOODBYE: Duration = Duration::from_millis(250);
 
 pub(super) enum Command {
@@ -234,12 +232,17 @@ impl Task {
         if let Break::Deposed = self.drive().await {
             return Break::Deposed;
         }
-        let mut abandoned = false;
+        let (mut abandoned, is_resent) = (false, self.flow.awaits_acknowledgement());
         for target in self.flow.targets.iter_mut().filter(|target| target.leaving.is_some()) {
             if target.outlet.backlog.oldest_unsafe().is_some() {
                 abandoned = true;
-                let cause = target.outlet.backlog.disk_failure().unwrap_or("the spool has no room for them");
-                error!("{}: stopping with messages that are neither delivered nor on disk: {cause}", target.label);
+                match target.outlet.backlog.disk_failure().unwrap_or("the spool has no room for them") {
+                    _ if is_resent => warn!(
+                        "{}: undelivered messages stay unacknowledged, for the source to send again",
+                        target.label
+                    ),
+                    cause => error!("{}: undelivered messages are lost: {cause}", target.label),
+                }
             }
             if let Some(sink) = target.outlet.link.get_mut() {
                 sink.close(false);
@@ -247,7 +250,7 @@ impl Task {
             }
         }
         // What was abandoned must never be acknowledged, and a new connection has the source send it again.
-        if abandoned && self.flow.awaits_acknowledgement() && !self.flow.closing {
+        if abandoned && is_resent && !self.flow.closing {
             let turn = self.flow.begin_turn();
             poll_fn(|cx| Poll::Ready(self.flow.disconnect(cx, None, turn))).await;
         }
@@ -277,7 +280,6 @@ impl Task {
             if position.is_none() {
                 let has_held = self.flow.tables.iter().flat_map(Tables::backlogs).any(|held| held.pending() > 0);
                 target.presumes = has_held || predecessors.iter().any(|old| succeeds(old, wanted));
-                self.flow.hold_until = target.presumes.then(|| Instant::now() + SUCCESSION).or(self.flow.hold_until);
             }
             target.set_leases(&plan, &self.leases);
             self.flow.targets.push(target);

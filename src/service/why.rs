@@ -181,6 +181,19 @@ fn follow(flow: &Flow, index: usize, topic: &str, holds: &mut dyn FnMut(String))
         .map_or(Ok(()), |entry| Err(format!("that message was set aside: {}", entry.reason)))?;
     let pending = target.outlet.backlog.pending();
     target_trouble(target).map_or(Ok(()), |trouble| Err(format!("{pending} messages wait for {trouble}")))?;
-    holds(format!("target `{}` is taking messages, with {pending} pending", target.plan.name));
+    let dropped: Vec<_> = target
+        .outlet
+        .backlog
+        .counters
+        .dropped
+        .iter()
+        .map(|(reason, count)| format!("{count} {}", reason.name()))
+        .collect();
+    let losses = if dropped.is_empty() {
+        String::new()
+    } else {
+        format!("; on all its topics it has dropped {}", dropped.join(", "))
+    };
+    holds(format!("target `{}` is taking messages, with {pending} pending{losses}", target.plan.name));
     Ok(())
 }

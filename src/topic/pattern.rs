@@ -103,6 +103,11 @@ impl Pattern {
         self.cover.matches(path) && self.refines_to(path)
     }
 
+    /// A server's own topics cross only where a pattern spells them out.
+    pub fn may_cross(&self, path: &str) -> bool {
+        !path::is_system(path) || path::is_system(self.cover.prefix())
+    }
+
     /// As `matches`, for a path that the cover is known to match.
     pub(super) fn refines_to(&self, path: &str) -> bool {
         match self.precise.as_deref().map(|precise| &precise.test) {

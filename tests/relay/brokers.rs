@@ -65,7 +65,7 @@ async fn unnamed_subscribers_are_served_and_the_relay_narrows_when_they_go(kind:
 #[tokio::test]
 async fn mosquitto_sub_is_served_over_a_websocket_link_that_grants_only_qos_0() {
     let ws_port = free_port();
-    let (source, target) = (
+    let (_source, target) = (
         Broker::with(
             Kind::Mqtt,
             &format!("max_qos 0\nlistener {ws_port} 127.0.0.1\nprotocol websockets\nsocket_domain ipv4\nmax_qos 0"),

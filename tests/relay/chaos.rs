@@ -51,7 +51,7 @@ impl Record {
             .map(|half| half.iter().copied().fold(0.0, f64::max));
         let verdicts = [
             (lost > 0, "loss"),
-            (repeats > published / 2, "repeats"),
+            (repeats > published / 10, "repeats"),
             (disordered > 0, "order"),
             (slowest > RECOVERY, "recovery"),
             (late - early > MEMORY_GROWTH_MIB, "memory"),
@@ -69,15 +69,15 @@ impl Record {
 
 #[test]
 fn the_checker_catches_a_planted_fault_of_each_kind() {
-    let ledger = Ledger { at_least_once: true, published: vec![1, 2, 3], arrived: vec![1, 2, 2, 3] };
+    let ledger = Ledger { at_least_once: true, published: (0..20).collect(), arrived: (0..20).chain([19]).collect() };
     let good =
         Record { ledgers: vec![ledger], recoveries: vec![RECOVERY], memory: vec![10.0, 11.0], leaked: Vec::new() };
     assert_eq!(good.judge().1, [""; 0]);
     type Plant = fn(&mut Record);
     let plants: [(&str, Plant); 6] = [
-        ("loss", |record| record.ledgers[0].arrived = vec![1, 3]),
-        ("repeats", |record| record.ledgers[0].arrived = vec![1, 2, 3, 1, 2, 3]),
-        ("order", |record| record.ledgers[0].arrived = vec![1, 3, 2]),
+        ("loss", |record| _ = record.ledgers[0].arrived.remove(5)),
+        ("repeats", |record| record.ledgers[0].arrived.extend(0..5)),
+        ("order", |record| record.ledgers[0].arrived.swap(5, 6)),
         ("recovery", |record| record.recoveries.push(RECOVERY * 2)),
         ("memory", |record| record.memory[1] = 50.0),
         ("leak", |record| record.leaked.push("fx/a".into())),

@@ -117,6 +117,7 @@ async fn thirty_services_spread_over_three_relays_and_survive_losing_a_relay_or_
     relays.pop();
     let killed = Instant::now();
     share(&relays, &[15, 15]).await;
+    assert!(killed.elapsed() < Duration::from_secs(5), "{:?}", killed.elapsed());
     println!("a relay was killed: all services were back after {:?}", killed.elapsed());
     each_comes_once().await;
 

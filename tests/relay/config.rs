@@ -124,6 +124,15 @@ fn what_cannot_work_is_refused() {
             ),
             "no headers for a loop mark",
         ),
+        (between("nats://a", "nats://b", on_demand("")), "`/` for the whole tree"),
+        (
+            between(
+                "nats://a",
+                "nats://b",
+                json!({"schema": {"instance": "a", "table": "t", "instances": {"a": {"url": "http://a.example", "user": "u", "password": "p"}}}}),
+            ),
+            "only for loopback",
+        ),
         (properties(json!({"timeSeries": true})), "MQTT has no time series"),
         (properties(json!({"persistencePolicy": "FULL"})), "MQTT cannot keep copies"),
         (json!({"diffusion": {"url": "mqtt://a", "exchange": "x"}}), "`exchange` is for RabbitMQ"),

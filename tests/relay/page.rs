@@ -24,6 +24,7 @@ impl Browser {
         driver.listening(port).await;
         let mut flags = vec![
             "--headless",
+            "--hide-scrollbars",
             "--disable-gpu",
             "--disable-quic",
             "--no-first-run",
@@ -111,7 +112,7 @@ async fn a_visitor_opens_and_releases_an_upstream_subscription_by_keyboard() {
     browser.keys("#topic", "fx/EURUSD\u{E007}").await;
     browser.shows("#answer", "is taking messages").await;
     browser.shows(".service .wire.live", "msg/s").await;
-    browser.photograph("status-page", (1100, 1010), "light").await;
+    browser.photograph("status-page", (1100, 915), "light").await;
 
     let mut markup = Client::connect(Kind::Relay, after("topic-relay sub ")).await.unwrap();
     markup.subscribe("fx/<script>window.ran=1").await;

@@ -41,7 +41,7 @@ fn json_and_xml_records_bare_or_wrapped_become_the_same_typed_json() {
         <r><link>x</link><value>global</value></r><l>x,y</l><s><![CDATA[a <]]>&amp;&gt; &#233;</s><extra>007</extra>";
     let forms = [
         (json.to_owned(), 1),
-        (format!(r#"{{"result": {json}}}"#), 1),
+        (format!(r#"{{"result": {json}, "count": 1}}"#), 1),
         (format!("\u{feff}{{\"result\": [{json},{json}]}}"), 2),
         (format!("<widget>{xml}</widget>"), 1),
         (format!("<?xml version='1.0'?>\n<xml><widget>{xml}</widget><!-- two --><widget>{xml}</widget></xml>"), 2),
@@ -72,6 +72,14 @@ fn what_does_not_fit_is_refused_by_name() {
         ("<a>".repeat(100_000), "nested deeper"),
         ("[".repeat(100_000), "nested deeper"),
         (String::from("<widget><s>cut"), "never closed"),
+        ("<xml><widget s='a'/></xml>".into(), "holds no fields"),
+        (
+            "<unload><widget><s/></widget><sys_attachment><s/></sys_attachment></unload>".into(),
+            "belongs to another table",
+        ),
+        ("<widget action='DELETE'><s/></widget>".into(), "a deletion"),
+        (r#"{"error":{"message":"No Record found"},"status":"failure"}"#.into(), "an error reply"),
+        ("<widget><l>a</l><l>b</l></widget>".into(), "given twice"),
     ];
     for (payload, cause) in cases {
         let reason = typed(payload.as_bytes()).unwrap_err();

@@ -55,7 +55,7 @@ pub(super) struct Log<'a> {
 /// How many subscriptions the log accounts for at one moment.
 #[derive(Clone, Copy)]
 pub(super) struct Tally {
-    sure: usize,
+    pub sure: usize,
     probably_lasting: usize,
     probably_passing: usize,
 }

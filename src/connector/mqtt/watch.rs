@@ -27,7 +27,7 @@ const GRACE: Duration = Duration::from_millis(250);
 
 const NO_LOG: &str = "the broker does not report subscriptions. On Mosquitto, set `log_dest topic`, `log_type subscribe` and \
     `log_type unsubscribe`, and allow this user `topic read $SYS/broker/#`; on other brokers, state demand with leases";
-const NO_COUNT: &str = "the broker does not count its subscriptions, so older ones cannot be ruled out. Set `sys_interval` above 0, \
+const NO_COUNT: &str = "the broker has not yet counted its subscriptions, so older ones cannot be ruled out. If this lasts, set `sys_interval` above 0, \
     and allow this user `topic read $SYS/broker/#`";
 
 struct Watcher<'a> {
@@ -41,6 +41,7 @@ struct Watcher<'a> {
     /// The tally at the last `UPTIME`, while its counts may still be on their way.
     counting: Option<Tally>,
     testing: bool,
+    has_warned: bool,
     due: Option<Instant>,
 }
 
@@ -63,6 +64,7 @@ pub(super) async fn run(dial: Dial, board: &Board) -> Linked<Infallible> {
         counts: [None; 2],
         counting: None,
         testing: true,
+        has_warned: false,
         due: None,
     };
     loop {
@@ -130,6 +132,11 @@ impl Watcher<'_> {
                 Some(older) => unnamed(older),
             });
         } else if let Some((count, tally)) = count.zip(self.counting.take()) {
+            if count < tally.sure && !std::mem::replace(&mut self.has_warned, true) {
+                warn!(
+                    "the broker does not log every departure, so demand may end late; keep `connection_messages true` and `log_type notice`"
+                );
+            }
             match self.log.reconcile(count, tally) {
                 0 => self.log.roster.conclude(None),
                 older => self.board.know(unnamed(older)),

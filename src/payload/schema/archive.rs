@@ -53,6 +53,11 @@ fn read(path: &Path, instance: Option<&str>, fallback: Option<&str>) -> Result<B
     if zip.len() > MAX_ENTRIES {
         return Err(format!("it has more than {MAX_ENTRIES} entries"));
     }
+    let too_large = || format!("it unpacks to more than the limit of {} MiB", MAX_TOTAL_BYTES >> 20);
+    // The declared sizes refuse an honest bomb at once, and the count below a lying one.
+    if zip.decompressed_size() > Some(MAX_TOTAL_BYTES as u128) {
+        return Err(too_large());
+    }
     let mut schemas = BTreeMap::new();
     let mut total = 0;
     for index in 0..zip.len() {
@@ -67,7 +72,7 @@ fn read(path: &Path, instance: Option<&str>, fallback: Option<&str>) -> Result<B
         let bytes = read_bounded(entry).map_err(|error| in_entry(error.to_string()))?;
         total += bytes.len();
         if total > MAX_TOTAL_BYTES {
-            return Err(format!("it unpacks to more than the limit of {} MiB", MAX_TOTAL_BYTES >> 20));
+            return Err(too_large());
         }
         let table = Table::parse(&bytes).map_err(in_entry)?;
         let instance = instance.or(name.split('/').find_map(|folder| folder.strip_suffix(FOLDER_SUFFIX))).or(fallback);

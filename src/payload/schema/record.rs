@@ -54,12 +54,20 @@ impl Typed {
             return records.iter().try_for_each(|record| self.add_json(table, record.get(), false));
         }
         let Fields(fields) = serde_json::from_str(text)?;
-        if let [(name, inner)] = &fields[..]
-            && may_wrap
-            && matches!(&**name, "result" | "records")
-            && inner.starts_with(['{', '['])
-        {
+        let wraps = |(name, inner): &&(Cow<str>, &str)| {
+            matches!(&**name, "result" | "records")
+                && inner.starts_with(['{', '['])
+                && matches!(json_value(inner), Value::Json(_))
+                && (fields.len() == 1 || !table.has_column(name))
+        };
+        if let Some((_, inner)) = fields.iter().find(wraps).filter(|_| may_wrap) {
             return self.add_json(table, inner, false);
+        }
+        if fields.iter().any(|(name, _)| name == "error")
+            && fields.iter().all(|(name, _)| matches!(&**name, "error" | "status") && !table.has_column(name))
+        {
+            self.refuse(table, text, "it is an error reply");
+            return Ok(());
         }
         self.add(table, text, fields.iter().map(|(name, raw)| (&**name, json_value(raw))));
         Ok(())
@@ -68,20 +76,41 @@ impl Typed {
     fn add_xml(&mut self, table: &Table, root: &Element) {
         let wraps = matches!(root.name(), "xml" | "unload" | "record_update" | "response");
         let records = if wraps { &root.children[..] } else { std::slice::from_ref(root) };
-        for record in records.iter().filter(|record| !wraps || !record.children.is_empty()) {
-            if record.children.is_empty() {
-                let reason = format!("table `{}`: `<{}>` holds no fields", table.name, record.name());
-                self.records.push(Err(Misfit { record: record.source.into(), reason }));
-            } else {
-                self.add(table, record.source, record.children.iter().map(|field| (field.name(), xml_value(field))));
-            }
+        let names_table = records.iter().any(|record| record.name() == table.name);
+        for record in records {
+            let action = record.attribute("action").ok().flatten().unwrap_or_default();
+            let flaw = match record.name() {
+                // An update set lists clean-ups of related tables beside its record.
+                _ if wraps && action == "delete_multiple" => continue,
+                _ if action.eq_ignore_ascii_case("delete") => "it is a deletion, not a record".into(),
+                "error" if table.name != "error" => "it is an error reply".into(),
+                name if record.children.is_empty() => format!("`<{name}>` holds no fields"),
+                name if names_table && name != table.name => format!("`<{name}>` belongs to another table"),
+                _ => {
+                    self.add(
+                        table,
+                        record.source,
+                        record.children.iter().map(|field| (field.name(), xml_value(field))),
+                    );
+                    continue;
+                }
+            };
+            self.refuse(table, record.source, &flaw);
         }
+    }
+
+    fn refuse(&mut self, table: &Table, record: &str, cause: &str) {
+        self.records.push(Err(Misfit { record: record.into(), reason: format!("table `{}`: {cause}", table.name) }));
     }
 
     fn add<'a>(&mut self, table: &Table, source: &str, mut fields: impl Iterator<Item = (&'a str, Value<'a>)>) {
         let mut out = Vec::with_capacity(source.len() + 64);
         out.push(b'{');
+        let mut seen = foldhash::HashSet::with_capacity_and_hasher(fields.size_hint().0, Default::default());
         let written = fields.try_for_each(|(name, value)| {
+            if !seen.insert(name) {
+                return Err(format!("table `{}`, field `{name}`: it is given twice", table.name));
+            }
             let column = table.columns.get(name);
             if column.is_none() && !name.starts_with("dv_") {
                 self.drift.push(name.into());

@@ -41,6 +41,7 @@ impl Kind {
             Self::Text => json::write(out, text),
             _ if value.is_empty() => out.extend_from_slice(b"null"),
             Self::Reference => json::write(out, value),
+            Self::List if value.starts_with('[') => return Err("is not a list of ids joined by commas"),
             Self::List => {
                 json::write(out, &value.split(',').map(str::trim).filter(|id| !id.is_empty()).collect::<Vec<_>>())
             }

@@ -10,7 +10,7 @@ mod relay;
 
 pub use broker::Broker;
 pub use certificates::{CERTIFICATES, Certificates};
-pub use client::{Client, Got, Mqtt, Ws};
+pub use client::{Client, Got, Ws};
 pub use process::{Process, free_port};
 pub use proxy::{Fault, Proxy};
 pub use rabbit::Node;

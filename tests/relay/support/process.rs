@@ -64,6 +64,7 @@ impl Process {
     }
 
     /// The CPU seconds of all its threads so far.
+    #[allow(dead_code, reason = "for the benchmarks")]
     pub fn cpu(&self) -> f64 {
         let threads = std::fs::read_dir(format!("/proc/{}/task", self.child.id())).unwrap();
         let times = threads.filter_map(|thread| std::fs::read_to_string(thread.ok()?.path().join("schedstat")).ok());
