@@ -190,13 +190,16 @@ pub async fn first_value() {
 /// One publisher to 200 WebSocket subscribers. Gives thousands of deliveries for each CPU second of the server.
 async fn broadcast(kind: Kind) -> f64 {
     let port = free_port();
-    let server = match kind {
+    let mut server = match kind {
         Kind::Mqtt => {
             Broker::with(kind, &format!("listener {port} 127.0.0.1\nprotocol websockets\nsocket_domain ipv4")).await
         }
         Kind::Nats => Broker::with(kind, &format!("websocket {{ listen: 127.0.0.1:{port}, no_tls: true }}")).await,
         _ => Broker::start(kind).await,
     };
+    if kind != Kind::Relay {
+        server.process.as_mut().unwrap().listening(port).await;
+    }
     let (url, greeting, confirmation): (_, &[u8], &[u8]) = match kind {
         Kind::Mqtt => (
             format!("ws://127.0.0.1:{port}"),

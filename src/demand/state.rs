@@ -172,9 +172,9 @@ impl Demand {
         self.asked.len()
     }
 
-    /// Each pattern held on the target, and whether it is only waiting out the release delay.
-    pub fn asked(&self) -> impl Iterator<Item = (&Pattern, bool)> {
-        self.asked.iter().map(|(pattern, asked)| (pattern, asked.feeds == 0))
+    /// The patterns held on the target, with those that are waiting out the release delay.
+    pub fn asked(&self) -> impl Iterator<Item = &Pattern> {
+        self.asked.iter().map(|(pattern, _)| pattern)
     }
 
     fn vouch(&mut self, feed: Feed, pattern: &Pattern, held: bool, now: Instant) {

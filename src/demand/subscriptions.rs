@@ -43,12 +43,12 @@ enum State {
     Closing,
     /// Inherited, and being closed.
     Discarding,
-    Refused(String),
+    Refused,
 }
 
 #[derive(Default)]
 struct Entry {
-    wanted: usize,
+    wanted: u32,
     state: State,
     /// The number of the request that opened it.
     born: u64,
@@ -63,7 +63,8 @@ pub struct Subscriptions {
     dirty: VecDeque<Pattern>,
     closable: VecDeque<(u64, Pattern)>,
     in_flight: HashMap<u64, Step>,
-    refused: HashSet<Pattern>,
+    /// Each with the source's reason, until it is granted or unneeded.
+    refused: HashMap<Pattern, String>,
     /// Inherited and unneeded, but not yet to be closed.
     spared: HashSet<Pattern>,
     requests: u64,
@@ -110,7 +111,7 @@ impl Subscriptions {
         let entries = std::mem::take(self).entries;
         for (pattern, old) in entries.iter() {
             let state =
-                if matches!(old.state, State::Closed | State::Refused(_)) { State::Closed } else { State::Inherited };
+                if matches!(old.state, State::Closed | State::Refused) { State::Closed } else { State::Inherited };
             *self.entries.entry(pattern) = Entry { wanted: old.wanted, state, ..Entry::default() };
             self.dirty.push_back(pattern.clone());
         }
@@ -133,9 +134,8 @@ impl Subscriptions {
     }
 
     pub fn retry_refused(&mut self) {
-        for pattern in self.refused.clone() {
-            if let Some(entry) = self.entries.get_mut(&pattern).filter(|entry| matches!(entry.state, State::Refused(_)))
-            {
+        for pattern in self.refused.clone().into_keys() {
+            if let Some(entry) = self.entries.get_mut(&pattern).filter(|entry| matches!(entry.state, State::Refused)) {
                 entry.state = State::Closed;
                 self.review(&pattern);
             }
@@ -174,11 +174,15 @@ impl Subscriptions {
             (Step::Subscribe(pattern), None) => {
                 self.entries.entry(pattern).state = State::Open;
                 self.open += 1;
-                if self.refused.remove(pattern) { self.review(pattern) } else { self.dirty.push_back(pattern.clone()) }
+                if self.refused.remove(pattern).is_some() {
+                    self.review(pattern)
+                } else {
+                    self.dirty.push_back(pattern.clone())
+                }
             }
             (Step::Subscribe(pattern), Some(reason)) => {
-                self.entries.entry(pattern).state = State::Refused(reason);
-                self.refused.insert(pattern.clone());
+                self.entries.entry(pattern).state = State::Refused;
+                self.refused.insert(pattern.clone(), reason);
                 self.review(pattern);
             }
             (Step::Unsubscribe(pattern), _) => {
@@ -211,10 +215,7 @@ impl Subscriptions {
     }
 
     pub fn refusals(&self) -> impl Iterator<Item = (&Pattern, &str)> {
-        self.refused.iter().map(|pattern| match self.entries.get(pattern).map(|entry| &entry.state) {
-            Some(State::Refused(reason)) => (pattern, reason.as_str()),
-            _ => (pattern, "asking again"),
-        })
+        self.refused.iter().map(|(pattern, reason)| (pattern, reason.as_str()))
     }
 
     pub fn is_empty(&self) -> bool {
@@ -231,7 +232,7 @@ impl Subscriptions {
 
     fn is_needed(&self, pattern: &Pattern) -> bool {
         // A pattern that was once refused hides nothing until it is granted, so that retrying it disturbs nobody.
-        let hides = |(wider, entry): &(Pattern, Entry)| entry.wanted > 0 && !self.refused.contains(wider);
+        let hides = |(wider, entry): &(Pattern, Entry)| entry.wanted > 0 && !self.refused.contains_key(wider);
         self.entries.get(pattern).is_some_and(|entry| entry.wanted > 0) && !self.entries.wider_than(pattern).any(hides)
     }
 
@@ -253,7 +254,7 @@ impl Subscriptions {
                 }
                 (State::Inherited, false) if !closing.inherited => _ = self.spared.insert(pattern),
                 (State::Open | State::Inherited, false) => unneeded.push(pattern),
-                (State::Closed | State::Refused(_), false) => {
+                (State::Closed | State::Refused, false) => {
                     entry.state = State::Closed;
                     if entry.wanted == 0 {
                         self.entries.remove(&pattern);

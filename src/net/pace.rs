@@ -15,22 +15,21 @@ const FULL_BATCH_BYTES: usize = 128 << 10;
 const NAP: Duration = Duration::from_micros(250);
 
 thread_local! {
-    /// Messages and bytes since the thread last went idle.
-    static BATCH: Cell<(usize, usize)> = const { Cell::new((0, 0)) };
+    /// Messages and bytes since the thread last went idle, if it has done any such work.
+static BATCH: Cell<Option<(usize, usize)>> = const { Cell::new(None) };
     /// When the window began, its messages so far, and whether the last one was loaded.
     static LOAD: Cell<Option<(Instant, usize, bool)>> = const { Cell::new(None) };
 }
 
+/// Confirmations trickle in like messages but add no load of their own, so they are recorded as no messages.
 pub fn record(messages: usize, bytes: usize) {
-    BATCH.with(|batch| batch.update(|(m, b)| (m + messages, b + bytes)));
+    let (before, bytes_before) = BATCH.get().unwrap_or_default();
+    BATCH.set(Some((before + messages, bytes_before + bytes)));
 }
 
 /// For the runtime to call when a worker has nothing left to run.
 pub fn before_idle() {
-    let (messages, bytes) = BATCH.take();
-    if messages == 0 {
-        return;
-    }
+    let Some((messages, bytes)) = BATCH.take() else { return };
     let now = Instant::now();
     let (began, count, loaded) = LOAD.get().unwrap_or((now, 0, false));
     let windows = (now - began).div_duration_f32(WINDOW);

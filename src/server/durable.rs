@@ -1,5 +1,6 @@
 //! `FULL` topics in the data directory, a record each. Writes are gathered, so a crash can lose the last moment's.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
@@ -8,7 +9,7 @@ use tracing::error;
 
 use super::protocol::Update;
 use super::state::State;
-use super::topics::{Owner, Topics};
+use super::topics::{History, Owner, Topics};
 use super::{Persistence, Properties};
 use crate::store::{Change, Header, Store};
 use crate::topic::{Message, unix_millis};
@@ -34,8 +35,10 @@ pub(super) async fn restore(store: &Store, topics: &mut Topics) {
             continue;
         };
         let topic = topics.by_path.entry(path.clone()).or_default();
-        topic.earlier = events.into_iter().map(|(at, message)| (at, Update::new(path.clone(), message))).collect();
-        (topic.latest, topic.owner, topic.properties) = (topic.earlier.pop_back(), owner, properties);
+        let mut events: VecDeque<_> =
+            events.into_iter().map(|(at, message)| (at, Update::new(path.clone(), message))).collect();
+        (topic.latest, topic.owner, topic.properties) = (events.pop_back(), owner, properties);
+        topic.history = properties.time_series.map(|_| Box::new(History(events)));
         topics.stored.0.insert(path, key);
     }
 }

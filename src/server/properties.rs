@@ -1,6 +1,7 @@
 //! How a topic is kept. Stored with `FULL` topics: a change needs a new store format.
 
 use std::fmt;
+use std::num::{NonZeroU32, NonZeroU64};
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
@@ -32,17 +33,17 @@ pub struct Properties {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct RetainedRange {
-    pub limit: usize,
-    pub last_ms: Option<u64>,
+    pub limit: NonZeroU32,
+    pub last_ms: Option<NonZeroU64>,
 }
 
 impl RetainedRange {
-    const MAX_EVENTS: usize = 1_000_000;
+    const MAX_EVENTS: u64 = 1_000_000;
 }
 
 impl Default for RetainedRange {
     fn default() -> Self {
-        Self { limit: 10, last_ms: None }
+        Self { limit: NonZeroU32::new(10).expect("10 is not 0"), last_ms: None }
     }
 }
 
@@ -70,9 +71,10 @@ impl FromStr for RetainedRange {
                 earlier.is_none().then_some(())?;
             }
             limit.or(last_ms)?;
-            Some(Self { limit: limit.map_or(Self::MAX_EVENTS, |limit| limit as usize), last_ms })
+            let limit = Some(limit.unwrap_or(Self::MAX_EVENTS)).filter(|limit| *limit <= Self::MAX_EVENTS)?;
+            Some(Self { limit: NonZeroU32::new(limit as u32)?, last_ms: last_ms.and_then(NonZeroU64::new) })
         };
-        parse().filter(|range| range.limit <= Self::MAX_EVENTS).ok_or_else(|| {
+        parse().ok_or_else(|| {
             format!("`{text}` is not a retained range; write `limit N` (at most {}), `last N` with `MS`, `S` or `H`, or both", Self::MAX_EVENTS)
         })
     }

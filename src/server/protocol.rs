@@ -117,6 +117,11 @@ impl Update {
     pub fn new(path: Arc<str>, message: Message) -> Arc<Self> {
         Arc::new(Self { path, message, encoded: OnceLock::new() })
     }
+
+    fn write(&self, out: &mut Vec<u8>) {
+        write_message(out, ["value", "removed"], &self.path, &self.message, "");
+        out.push(b'}');
+    }
 }
 
 /// Every field of every object. Which of them an `op` needs is checked afterwards.
@@ -372,10 +377,13 @@ impl Event {
     pub fn write(&self, out: &mut Vec<u8>) {
         match self {
             Self::Notice(notice) => json::write(out, notice),
+            // Held by its topic and this one client at most, it is not worth keeping encoded.
+            Self::Update(update) if Arc::strong_count(update) <= 2 && update.encoded.get().is_none() => {
+                update.write(out)
+            }
             Self::Update(update) => out.extend_from_slice(update.encoded.get_or_init(|| {
                 let mut encoded = Vec::with_capacity(update.path.len() + update.message.payload.len() + 96);
-                write_message(&mut encoded, ["value", "removed"], &update.path, &update.message, "");
-                encoded.push(b'}');
+                update.write(&mut encoded);
                 encoded.into()
             })),
         }

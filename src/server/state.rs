@@ -261,7 +261,9 @@ impl State {
                     self.clients[id].outbox.answer(Event::Update(update.clone()));
                 }
             }
-            self.subscribers.entry(pattern).push(id);
+            let holders = self.subscribers.entry(pattern);
+            holders.reserve_exact(usize::from(holders.is_empty()));
+            holders.push(id);
             self.review(pattern, 0);
         }
         self.clients[id].selectors.insert(patterns);

@@ -14,13 +14,16 @@ const MAX_TOPICS: usize = 10_000_000;
 /// The name under which a client publishes. Ordinary clients have none.
 pub(super) type Owner = Option<Arc<str>>;
 
+/// A time series' earlier events, each with its time.
+#[derive(Default)]
+pub(super) struct History(pub VecDeque<(u64, Arc<Update>)>);
+
 #[derive(Default)]
 pub(super) struct Topic {
     pub owner: Owner,
     pub properties: Properties,
     pub latest: Option<(u64, Arc<Update>)>,
-    /// A time series' earlier events, each with its time.
-    pub earlier: VecDeque<(u64, Arc<Update>)>,
+    pub history: Option<Box<History>>,
     /// What a yielding owner would publish here, kept for when this topic is removed.
     standby: Option<Box<Topic>>,
     /// The sessions that get its updates, and the generation of subscriptions that this list reflects.
@@ -48,11 +51,14 @@ impl Topic {
     /// The retained events, oldest first.
     pub fn events(&self) -> impl Iterator<Item = &(u64, Arc<Update>)> {
         let since = self.since();
-        self.earlier.iter().filter(move |(at, _)| *at >= since).chain(&self.latest)
+        self.history.iter().flat_map(|history| &history.0).filter(move |(at, _)| *at >= since).chain(&self.latest)
     }
 
     fn since(&self) -> u64 {
-        self.properties.time_series.and_then(|range| range.last_ms).map_or(0, |ms| unix_millis().saturating_sub(ms))
+        self.properties
+            .time_series
+            .and_then(|range| range.last_ms)
+            .map_or(0, |ms| unix_millis().saturating_sub(ms.get()))
     }
 
     fn write(&mut self, path: &Arc<str>, mut message: Message) -> Option<Arc<Update>> {
@@ -67,11 +73,17 @@ impl Topic {
         if update.message.role == Role::Value {
             let range = self.properties.time_series;
             let previous = self.latest.replace((range.map_or(0, |_| unix_millis()), update.clone()));
-            self.earlier.extend(previous.filter(|_| range.is_some()));
-            let (limit, since) = (range.map_or(1, |range| range.limit), self.since());
-            while self.earlier.len() >= limit || self.earlier.front().is_some_and(|(at, _)| *at < since) {
-                self.earlier.pop_front();
-            }
+            let since = self.since();
+            self.history = range.map(|range| {
+                let mut history = self.history.take().unwrap_or_default();
+                history.0.extend(previous);
+                while history.0.len() >= range.limit.get() as usize
+                    || history.0.front().is_some_and(|(at, _)| *at < since)
+                {
+                    history.0.pop_front();
+                }
+                history
+            });
         }
         Some(update)
     }

@@ -11,6 +11,7 @@ use super::{Link, Shared, Turn};
 use crate::config::TargetPlan;
 use crate::connector::{Board, LinkError, Linked, Refusal, Sink, SinkEvent, Writing};
 use crate::delivery::{Aside, Backlog, DropReason, Item};
+use crate::net::pace;
 use crate::topic::Role;
 
 /// When no acknowledgement waits for them, confirmations are asked for no more often than this.
@@ -94,6 +95,9 @@ impl Outlet {
         let Some(sink) = self.link.get_mut() else { return false };
         let mut events = std::mem::take(&mut self.events);
         let outcome = sink.read(cx, &mut events);
+        if !events.is_empty() {
+            pace::record(0, 0);
+        }
         let mut last = None;
         for event in events.drain(..) {
             match event {

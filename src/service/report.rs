@@ -4,11 +4,18 @@ use serde::{Deserialize, Serialize};
 
 use crate::config::ServicePlan;
 use crate::delivery::{AsideEntry, Counters};
+use crate::topic::Pattern;
 
 /// Upper bounds, in seconds, for the time from new demand to its first value.
 pub const FIRST_VALUE_BUCKETS: [f64; 10] = [0.001, 0.0025, 0.005, 0.01, 0.025, 0.1, 0.25, 1.0, 5.0, 30.0];
 /// How many patterns a report lists.
 pub(super) const SAMPLE: usize = 100;
+
+pub(super) fn sample<'a>(patterns: impl Iterator<Item = &'a Pattern>) -> Vec<String> {
+    let mut texts: Vec<_> = patterns.take(SAMPLE).map(ToString::to_string).collect();
+    texts.sort();
+    texts
+}
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -41,7 +48,7 @@ pub struct ServiceReport {
     pub messages_in: u64,
     pub bytes_in: u64,
     pub subscription_count: usize,
-    /// The first of the source subscriptions.
+    /// Some of the source subscriptions.
     pub subscriptions: Vec<String>,
     /// Records that wait for a schema.
     pub held: usize,
@@ -69,7 +76,7 @@ pub struct TargetReport {
     /// The branch in which subscriptions are demand. `None` if the service streams from the start.
     pub trigger: Option<String>,
     pub wanted_count: usize,
-    /// The first of the patterns that subscribers hold.
+    /// Some of the patterns that subscribers hold.
     pub wanted: Vec<String>,
     /// Why there may be subscribers that the relay cannot name.
     pub demand_unknown: Option<String>,

@@ -49,7 +49,7 @@ pub(super) struct Current {
 pub(super) struct Routes {
     naming: Naming,
     topics: Slab<Topic>,
-    by_name: HashMap<Box<[u8]>, usize>,
+    by_name: HashMap<Arc<[u8]>, usize>,
     kept: BTreeMap<Arc<str>, usize>,
     generation: u64,
     /// The source has resumed an earlier run's subscriptions, so a target whose demand is not yet known takes all.
@@ -97,6 +97,7 @@ impl Routes {
             self.topics.retain(|_, topic| topic.is_kept);
         }
         let routes = targets.iter().map(|target| Route::new(&path, target)).collect();
+        let key = if path.as_bytes() == name { path.clone().into() } else { name.into() };
         let id = self.topics.insert(Topic {
             path,
             owner: None,
@@ -106,7 +107,7 @@ impl Routes {
             generation: 0,
             is_kept: false,
         });
-        self.by_name.insert(name.into(), id);
+        self.by_name.insert(key, id);
         Some(id)
     }
 

@@ -10,7 +10,7 @@ use tracing::{info, warn};
 use super::leases::DEFAULT_TTL;
 use super::observers::Observer;
 use super::outlet::{OVERDUE_MS, Outlet};
-use super::report::{FIRST_VALUE_BUCKETS, SAMPLE};
+use super::report::{FIRST_VALUE_BUCKETS, sample};
 use super::routes::Route;
 use super::{Lease, Shared, TargetReport, Turn};
 use crate::config::{ServicePlan, TargetPlan};
@@ -273,7 +273,7 @@ impl Target {
         (report.memory_bytes, report.disk_bytes) = (backlog.memory_bytes(), backlog.disk_bytes());
         report.oldest_pending_ms = backlog.oldest_at().map_or(0, |at| millis.saturating_sub(at));
         report.wanted_count = self.demand.asked_count();
-        report.wanted = self.demand.asked().take(SAMPLE).map(|(pattern, _)| pattern.to_string()).collect();
+        report.wanted = sample(self.demand.asked());
         report.demand_unknown =
             if let Knowledge::Unknown(reason) = self.demand.knowledge() { Some(reason.clone()) } else { None };
         (report.first_value_counts, report.first_value_seconds) =

@@ -1,7 +1,7 @@
 //! A service's health, and why one topic is or is not flowing through it.
 
 use super::flow::Flow;
-use super::report::SAMPLE;
+use super::report::{SAMPLE, sample};
 use super::tables::Tables;
 use super::target::Target;
 use super::{Explanation, Finding, ServiceReport, State};
@@ -72,7 +72,7 @@ pub(super) fn report(flow: &Flow) -> ServiceReport {
         (flow.intake.link.get().is_some(), flow.intake.link.connects.saturating_sub(1));
     (report.messages_in, report.bytes_in, report.subscription_count) =
         (flow.messages_in, flow.bytes_in, subscriptions.open_count());
-    report.subscriptions = subscriptions.open().take(SAMPLE).map(ToString::to_string).collect();
+    report.subscriptions = sample(subscriptions.open());
     report.held = flow.tables.iter().flat_map(Tables::backlogs).map(|held| held.pending()).sum();
     report.drift = flow.tables.iter().flat_map(Tables::drift).take(SAMPLE).collect();
     report.set_aside =

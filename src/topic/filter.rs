@@ -13,14 +13,14 @@ pub type Level<'a> = Option<&'a str>;
 /// A filter without its literals. A shape and a path that it matches determine the filter.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub(super) struct Shape {
-    wild: u64,
+    wild: u32,
     depth: u16,
     open: bool,
 }
 
 impl Shape {
     fn is_wild(self, level: usize) -> bool {
-        level < 64 && self.wild >> level & 1 == 1
+        level < Filter::WILD_LEVELS && self.wild >> level & 1 == 1
     }
 
     /// The text that a filter of this shape must have to match `path`.
@@ -48,7 +48,7 @@ pub struct Filter {
 
 impl Filter {
     /// Wildcards can stand in this many leading levels. A deeper one widens the filter to an open end.
-    pub const WILD_LEVELS: usize = 64;
+    pub const WILD_LEVELS: usize = 32;
 
     pub fn new<'a>(levels: impl IntoIterator<Item = Level<'a>>, open: bool) -> Self {
         let mut text = String::new();

@@ -1,21 +1,34 @@
 //! A map keyed by pattern that finds the patterns matching a path with one look-up for each distinct shape.
 
 use std::collections::BTreeMap;
+use std::hash::BuildHasher;
 use std::sync::Arc;
+
+use hashbrown::HashTable;
 
 use super::filter::Shape;
 use super::{Filter, Pattern};
 
+/// The entries whose patterns have one text. Never empty, and nearly always just one.
+type Bucket<V> = Box<[(Pattern, V)]>;
+
 pub struct Index<V> {
-    by_text: BTreeMap<Arc<str>, Vec<(Pattern, V)>>,
+    buckets: HashTable<Bucket<V>>,
+    hasher: foldhash::fast::RandomState,
     shapes: BTreeMap<Shape, usize>,
+    /// The texts in order. Only `within` needs them, so they are kept from its first call on.
+    ordered: Option<BTreeMap<Arc<str>, ()>>,
     len: usize,
 }
 
 impl<V> Default for Index<V> {
     fn default() -> Self {
-        Self { by_text: BTreeMap::new(), shapes: BTreeMap::new(), len: 0 }
+        Self { buckets: HashTable::new(), hasher: Default::default(), shapes: BTreeMap::new(), ordered: None, len: 0 }
     }
+}
+
+fn text_of<V>(bucket: &Bucket<V>) -> &Arc<str> {
+    &bucket[0].0.cover().text
 }
 
 impl<V> Index<V> {
@@ -28,33 +41,47 @@ impl<V> Index<V> {
     }
 
     pub fn get(&self, pattern: &Pattern) -> Option<&V> {
-        self.by_text.get(&pattern.cover().text)?.iter().find(|(key, _)| key == pattern).map(|(_, value)| value)
+        self.bucket(&pattern.cover().text).iter().find(|(key, _)| key == pattern).map(|(_, value)| value)
     }
 
     pub fn get_mut(&mut self, pattern: &Pattern) -> Option<&mut V> {
-        self.by_text.get_mut(&pattern.cover().text)?.iter_mut().find(|(key, _)| key == pattern).map(|(_, value)| value)
+        let text = &pattern.cover().text;
+        let bucket = self.buckets.find_mut(self.hasher.hash_one(text), |bucket| text_of(bucket) == text)?;
+        bucket.iter_mut().find(|(key, _)| key == pattern).map(|(_, value)| value)
     }
 
     pub fn entry(&mut self, pattern: &Pattern) -> &mut V
     where
         V: Default,
     {
-        let entries = self.by_text.entry(pattern.cover().text.clone()).or_insert_with(|| Vec::with_capacity(1));
-        let position = entries.iter().position(|(key, _)| key == pattern).unwrap_or_else(|| {
-            *self.shapes.entry(pattern.cover().shape).or_default() += 1;
+        let (Filter { text, shape }, rehash) =
+            (pattern.cover(), |bucket: &Bucket<V>| self.hasher.hash_one(text_of(bucket)));
+        let bucket = self
+            .buckets
+            .entry(self.hasher.hash_one(text), |bucket| text_of(bucket) == text, rehash)
+            .or_insert_with(Bucket::default)
+            .into_mut();
+        let position = bucket.iter().position(|(key, _)| key == pattern).unwrap_or_else(|| {
+            *self.shapes.entry(*shape).or_default() += 1;
+            self.ordered.as_mut().map(|ordered| ordered.insert(text.clone(), ()));
             self.len += 1;
-            entries.push((pattern.clone(), V::default()));
-            entries.len() - 1
+            *bucket = std::mem::take(bucket).into_iter().chain([(pattern.clone(), V::default())]).collect();
+            bucket.len() - 1
         });
-        &mut entries[position].1
+        &mut bucket[position].1
     }
 
     pub fn remove(&mut self, pattern: &Pattern) -> Option<V> {
         let Filter { text, shape } = pattern.cover();
-        let entries = self.by_text.get_mut(text)?;
-        let (_, value) = entries.swap_remove(entries.iter().position(|(key, _)| key == pattern)?);
+        let mut slot = self.buckets.find_entry(self.hasher.hash_one(text), |bucket| text_of(bucket) == text).ok()?;
+        let position = slot.get().iter().position(|(key, _)| key == pattern)?;
+        let mut entries = std::mem::take(slot.get_mut()).into_vec();
+        let (_, value) = entries.swap_remove(position);
         if entries.is_empty() {
-            self.by_text.remove(text);
+            slot.remove();
+            self.ordered.as_mut().map(|ordered| ordered.remove(text));
+        } else {
+            *slot.get_mut() = entries.into();
         }
         match self.shapes.get_mut(shape) {
             Some(count @ 2..) => *count -= 1,
@@ -64,8 +91,9 @@ impl<V> Index<V> {
         Some(value)
     }
 
+    /// In no particular order.
     pub fn iter(&self) -> impl Iterator<Item = &(Pattern, V)> {
-        self.by_text.values().flatten()
+        self.buckets.iter().flatten()
     }
 
     pub fn matching<'a>(&'a self, path: &'a str) -> impl Iterator<Item = &'a (Pattern, V)> {
@@ -80,15 +108,22 @@ impl<V> Index<V> {
     }
 
     /// The patterns that `filter` covers.
-    pub fn within<'a>(&'a self, filter: &'a Filter) -> impl Iterator<Item = &'a (Pattern, V)> {
-        let candidates = filter.candidates(&self.by_text).flat_map(|(_, entries)| entries);
+    pub fn within<'a>(&'a mut self, filter: &'a Filter) -> impl Iterator<Item = &'a (Pattern, V)> {
+        self.ordered.get_or_insert_with(|| self.buckets.iter().map(|bucket| (text_of(bucket).clone(), ())).collect());
+        let this = &*self;
+        let candidates =
+            this.ordered.iter().flat_map(|ordered| filter.candidates(ordered)).flat_map(|(text, ())| this.bucket(text));
         candidates.filter(|(pattern, _)| filter.covers(pattern.cover()))
+    }
+
+    fn bucket(&self, text: &str) -> &[(Pattern, V)] {
+        self.buckets.find(self.hasher.hash_one(text), |bucket| **text_of(bucket) == *text).map_or(&[], |bucket| bucket)
     }
 
     fn projections<'a>(&'a self, path: &'a str) -> impl Iterator<Item = &'a (Pattern, V)> {
         self.shapes.keys().flat_map(move |shape| {
-            let entries = shape.project(path).and_then(|text| self.by_text.get(&*text));
-            entries.into_iter().flatten().filter(move |(pattern, _)| pattern.cover().shape == *shape)
+            let entries = shape.project(path).map_or(&[][..], |text| self.bucket(&text));
+            entries.iter().filter(move |(pattern, _)| pattern.cover().shape == *shape)
         })
     }
 }
