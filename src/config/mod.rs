@@ -1,7 +1,7 @@
 //! From files to either a [`Plan`] of valid values or every error at once.
 //!
 //! `document` reads JSON with its places, `shape` checks it against the JSON Schema of `format`, and `servers`,
-//! `service` and `cycles` check what it means.
+//! `service`, `target` and `cycles` check what it means.
 
 mod cycles;
 mod document;
@@ -12,6 +12,7 @@ mod schema_settings;
 mod servers;
 mod service;
 mod shape;
+mod target;
 
 pub use document::Diagnostic;
 pub use format::json_schema;

@@ -1,22 +1,15 @@
-//! One service definition as a plan: its source, its targets, and what each can honour.
+//! One service definition as a plan: its ends, what it reads, and how values are typed.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::Duration;
 
 use super::document::{Findings, Place};
-use super::format::{
-    Application, Framework, FrameworkSource, Member, PayloadConverter, Service, ServiceType, State, TopicProperties,
-    UpdateMode,
-};
+use super::format::{Application, Framework, FrameworkSource, Member, PayloadConverter, Service, ServiceType, State};
 use super::servers::{require_kind, short_name};
-use super::{ServicePlan, TargetPlan, schema_settings, shape};
+use super::{ServicePlan, schema_settings, shape};
 use crate::connector::{Endpoint, Reading};
-use crate::delivery::Limits;
-use crate::demand::{OnDemand, Opens};
 use crate::payload::{Converter, Typing};
-use crate::server::{Persistence, Properties};
-use crate::topic::{Filter, Mapping, Selector, path};
+use crate::topic::{Filter, Selector, path};
 
 /// A server that has errors of its own is `None`.
 pub(super) struct Servers {
@@ -24,15 +17,15 @@ pub(super) struct Servers {
     pub shared: BTreeMap<String, Option<Arc<Endpoint>>>,
 }
 
-struct Reader<'a> {
+pub(super) struct Reader<'a> {
     servers: &'a Servers,
-    findings: &'a mut Findings,
-    config: Place,
-    application: Application,
+    pub findings: &'a mut Findings,
+    pub config: Place,
+    pub application: Application,
     /// The keys about publishing, wherever this type of service keeps them.
-    publishing: FrameworkSource,
-    publishing_place: Place,
-    selector: Option<Selector>,
+    pub publishing: FrameworkSource,
+    pub publishing_place: Place,
+    pub selector: Option<Selector>,
 }
 
 pub(super) fn branch(text: &str) -> Result<Filter, String> {
@@ -51,7 +44,7 @@ pub(super) fn branch(text: &str) -> Result<Filter, String> {
         .map_err(|cause| format!("{cause}; write a branch such as `fx/`, or `/` for the whole tree"))
 }
 
-fn check_name(name: &str) -> Result<(), &'static str> {
+pub(super) fn check_name(name: &str) -> Result<(), &'static str> {
     let valid = (1..=200).contains(&name.len()) && !name.contains(|c: char| c == '/' || c.is_control());
     valid.then_some(()).ok_or("write a name of 1 to 200 bytes without `/` or control characters")
 }
@@ -152,7 +145,7 @@ impl Reader<'_> {
         self.findings.error(&self.config.at(keys), message);
     }
 
-    fn shared(&mut self, name: &str, place: &Place) -> Option<Arc<Endpoint>> {
+    pub fn shared(&mut self, name: &str, place: &Place) -> Option<Arc<Endpoint>> {
         let found = self.servers.shared.get(name).ok_or_else(|| {
             let hint = shape::nearest(name, self.servers.shared.keys().map(String::as_str));
             let remedy = hint.map_or("add it, or pass the file that defines it too".into(), |hint| {
@@ -306,183 +299,6 @@ impl Reader<'_> {
             converters,
             stated: properties.topic_type,
             force: self.application.replicate_topic_type == Some(false),
-        }
-    }
-
-    fn target(&mut self, members: &[Member], index: usize, usual: Option<&Arc<Endpoint>>) -> Option<TargetPlan> {
-        let (member, application) = (&members[index], self.application.clone());
-        let (service_place, place) = (self.config.at("application"), self.config.at("application.fanout").index(index));
-        self.findings.accept(&place.at("name"), check_name(&member.name));
-        if members[..index].iter().any(|earlier| earlier.name == member.name) {
-            self.findings.error(&place.at("name"), "another member has this name; rename one");
-        }
-        let mapping = match (&member.topic_mapping_function, &application.topic_mapping_function) {
-            (Some(text), _) => self.findings.accept(&place.at("topicMappingFunction"), text.parse()),
-            (None, Some(text)) => self.findings.accept(&service_place.at("topicMappingFunction"), text.parse()),
-            (None, None) => Some(Mapping::default()),
-        };
-        let endpoint =
-            member.shared_config_name.as_ref().map_or_else(|| usual.cloned(), |name| self.shared(name, &place))?;
-        if let Some(queue) = &member.queue {
-            require_kind(endpoint.kind, "queue", &place.at("queue"), self.findings);
-            self.findings.accept(&place.at("queue"), short_name(queue));
-        }
-        let (properties, retains) = self.properties(&endpoint);
-        let mapping = mapping?;
-        Some(TargetPlan {
-            name: member.name.clone(),
-            queue: member.queue.clone(),
-            on_demand: self.on_demand(member, &mapping, &place)?,
-            limits: Limits {
-                memory_bytes: member.max_memory_bytes.or(application.max_memory_bytes).unwrap_or(32 << 20),
-                memory_messages: endpoint.max_queue,
-                disk_bytes: member.max_disk_bytes.or(application.max_disk_bytes).unwrap_or(1 << 30),
-                when_full: member.when_full.or(application.when_full).unwrap_or_default(),
-                skip_to_newest: member.update_mode.or(application.update_mode).unwrap_or_default()
-                    != UpdateMode::SimpleSync,
-            },
-            retries: member
-                .publication_retries
-                .or(application.publication_retries)
-                .or(self.publishing.publication_retries)
-                .unwrap_or(5),
-            retry_interval: Duration::from_millis(
-                member
-                    .retry_interval_ms
-                    .or(application.retry_interval_ms)
-                    .or(self.publishing.retry_interval_ms)
-                    .unwrap_or(5000),
-            ),
-            endpoint,
-            mapping,
-            properties,
-            retains,
-        })
-    }
-
-    /// The outer `None` is an error, and the inner a service that streams from the start.
-    fn on_demand(&mut self, member: &Member, mapping: &Mapping, member_place: &Place) -> Option<Option<OnDemand>> {
-        let Some(written) = &self.application.on_demand_publication else {
-            let stray = member
-                .trigger_topic_branch
-                .as_ref()
-                .map_or(Ok(None), |_| Err("this needs `onDemandPublication` on the service; add that, or remove this"));
-            return self.findings.accept(&member_place.at("triggerTopicBranch"), stray);
-        };
-        let place = self.config.at("application.onDemandPublication");
-        let (text, at) = member
-            .trigger_topic_branch
-            .as_ref()
-            .map_or((&written.trigger_topic_branch, &place), |text| (text, member_place));
-        let trigger = self.findings.accept(&at.at("triggerTopicBranch"), branch(text));
-        let source_branch = self
-            .findings
-            .accept(&place.at("sourceTopicBranch"), branch(written.source_topic_branch.as_deref().unwrap_or("/")))?;
-        let trigger = trigger?;
-        let opens = match self.selector.clone() {
-            Some(selector) => {
-                if !selector.patterns().iter().all(|pattern| source_branch.covers(pattern.cover())) {
-                    self.findings.error(
-                        &place.at("sourceTopicBranch"),
-                        "the selector reaches outside this branch; narrow the selector, or remove this",
-                    );
-                }
-                Opens::Selector {
-                    selector,
-                    only_asked: self.application.fanout.is_some(),
-                    inverse: mapping.inverse(&source_branch),
-                }
-            }
-            None => Opens::without_selector(mapping, &trigger, source_branch),
-        };
-        let rules = OnDemand {
-            trigger,
-            opens,
-            release_delay: Duration::from_millis(written.release_delay_ms.unwrap_or(5000)),
-            when_unknown: written.when_unknown.unwrap_or_default(),
-            max_subscriptions: written.max_subscriptions.unwrap_or(100_000),
-        };
-        if rules.whole_branch().is_empty() {
-            self.findings.error(
-                &place.at("sourceTopicBranch"),
-                "nothing in this branch can land in the trigger branch; check both, and the mapping",
-            );
-        }
-        Some(Some(rules))
-    }
-
-    /// The properties of the copies, and whether the target is to keep their values.
-    fn properties(&mut self, target: &Endpoint) -> (Properties, bool) {
-        let (place, can) = (self.publishing_place.at("topicProperties"), target.kind.capabilities());
-        let TopicProperties {
-            persistence_policy,
-            dont_retain_value,
-            do_not_retain_value,
-            time_series,
-            time_series_retained_range: range,
-            ..
-        } = self.publishing.topic_properties.clone().unwrap_or_default();
-        let mut refuse = |key: &str, message: String| self.findings.error(&place.at(key), message);
-        let (dont_retain, is_series) =
-            (dont_retain_value.or(do_not_retain_value) == Some(true), time_series == Some(true));
-        if dont_retain_value.zip(do_not_retain_value).is_some_and(|(one, other)| one != other) {
-            refuse("doNotRetainValue", "this contradicts `dontRetainValue`; remove one".into());
-        }
-        if is_series && (dont_retain || !can.topic_properties) {
-            let why = if dont_retain {
-                "a time series retains its events".into()
-            } else {
-                format!("{} has no time series", can.name)
-            };
-            refuse("timeSeries", format!("{why}; remove this, or use a topic-relay server that retains values"));
-        }
-        let honoured = match persistence_policy {
-            None | Some(Persistence::Service) => true,
-            Some(Persistence::Session) => can.topic_properties || !can.retains,
-            Some(Persistence::Server) => can.retains,
-            Some(Persistence::Full) => can.topic_properties,
-        };
-        if !honoured {
-            refuse(
-                "persistencePolicy",
-                format!("{} cannot keep copies in this way; remove this, or use a topic-relay server", can.name),
-            );
-        }
-        let parsed = range.as_deref().map(str::parse).transpose();
-        let parsed = self.findings.accept(&place.at("timeSeriesRetainedRange"), parsed).flatten();
-        if range.is_some() && !is_series {
-            self.findings.warn(&place.at("timeSeriesRetainedRange"), "this has no effect unless `timeSeries` is true");
-        }
-        let on_demand = self.application.on_demand_publication.is_some();
-        let persistence =
-            persistence_policy.unwrap_or(if on_demand { Persistence::Service } else { Persistence::Server });
-        (
-            Properties { persistence, time_series: is_series.then(|| parsed.unwrap_or_default()), yields: on_demand },
-            can.retains && !dont_retain,
-        )
-    }
-
-    /// Warns where values would never arrive, or would land where the subscriber who asked for them cannot see them.
-    fn check_landing(&mut self, plan: &ServicePlan, target: &TargetPlan) {
-        let (place, mapping, image) =
-            (self.config.at("application.topicMappingFunction"), &target.mapping, plan.image(target));
-        let unseen = target.on_demand.as_ref().is_some_and(|rules| match rules.opens {
-            Opens::Backwards(_) => false,
-            Opens::SamePath { .. } => {
-                plan.scope(target).iter().any(|source| mapping.image(source).as_ref() != Some(source))
-            }
-            Opens::Selector { .. } => image.iter().all(|landing| landing.intersect(&rules.trigger).is_none()),
-        });
-        if image.is_empty() {
-            self.findings.warn(
-                &place,
-                format!(
-                    "`{mapping}` starts past the end of every path that this service reads, so all would be dropped"
-                ),
-            );
-        } else if unseen {
-            let remedy = "If that is not meant, change the mapping or `triggerTopicBranch`, or add `sourceTopicBranch`";
-            self.findings.warn(&place, format!("with `{mapping}`, values land at `{}`, where the subscriber who caused them may not see them. {remedy}", image[0]));
         }
     }
 }

@@ -10,6 +10,7 @@ use tracing::warn;
 
 use super::copies::Copies;
 use super::intake::Intake;
+use super::origins::Origin;
 use super::routes::Routes;
 use super::tables::{Outputs, Tables};
 use super::target::Target;
@@ -19,23 +20,10 @@ use crate::connector::{LinkError, SourceEvent};
 use crate::delivery::{Aside, Backlog, DropReason, Item};
 use crate::demand::{Closing, Knowledge, Step, Tag};
 use crate::net::pace;
-use crate::payload::schema::TableId;
 use crate::topic::{Address, Filter, Message, Role, unix_millis};
 
 /// Some brokers send retained values a little after they have answered everything else.
 const REPLAY_GRACE: Duration = Duration::from_millis(200);
-/// How many held or set-aside messages re-enter in one turn.
-const REENTRIES: usize = 512;
-
-/// Who is waiting to hear that a batch is safe.
-enum Origin {
-    /// How many messages of the source's connection it ends with.
-    Source(u64),
-    Held(TableId),
-    /// A resent message: of a target, or of the service itself.
-    Aside(Option<String>, u64),
-}
-
 pub(super) struct Flow {
     pub plan: Arc<ServicePlan>,
     pub shared: Arc<Shared>,
@@ -50,7 +38,7 @@ pub(super) struct Flow {
     /// The service is stopping, and reads no more.
     pub closing: bool,
     events: Vec<SourceEvent>,
-    origins: VecDeque<(u64, Origin)>,
+    pub origins: VecDeque<(u64, Origin)>,
     batch: u64,
     /// When to conclude that the source has sent all its current values.
     audit_at: Option<Instant>,
@@ -334,7 +322,7 @@ impl Flow {
         }
     }
 
-    fn process(&mut self, id: usize, message: &Message, queued: bool, turn: Turn) {
+    pub fn process(&mut self, id: usize, message: &Message, queued: bool, turn: Turn) {
         let outputs = match &mut self.tables {
             Some(tables) => tables.accept(&self.routes.get(id).path, message, turn),
             None if self.plan.typing.changes_nothing() => return self.copies(turn).dispatch(id, message, queued),
@@ -343,7 +331,7 @@ impl Flow {
         self.convert(id, outputs, queued, turn);
     }
 
-    fn convert(&mut self, id: usize, outputs: Outputs, queued: bool, turn: Turn) {
+    pub fn convert(&mut self, id: usize, outputs: Outputs, queued: bool, turn: Turn) {
         for output in outputs {
             match output.and_then(|message| self.plan.typing.apply(&message).map_err(|reason| (message, reason))) {
                 Ok(message) => self.copies(turn).dispatch(id, &message, queued),
@@ -359,90 +347,5 @@ impl Flow {
         }
         let address = Arc::new(Address { path: topic.path.clone(), name: Bytes::new() });
         self.aside.add(&Item::new(address, message, turn.batch, turn.millis), reason);
-    }
-
-    /// Lets held records and resent messages back in. Returns whether any came.
-    fn reenter(&mut self, cx: &mut Context<'_>, turn: Turn) -> bool {
-        let before = self.origins.len();
-        while self.origins.len() - before < REENTRIES {
-            if let Some((table, address, outputs)) = self.tables.as_mut().and_then(|tables| tables.release(turn.now)) {
-                self.origins.push_back((turn.batch, Origin::Held(table)));
-                self.readmit(&address, |flow, id| flow.convert(id, outputs, false, turn));
-            } else if let Some((entry, item)) = self.aside.poll_resend(cx) {
-                self.origins.push_back((turn.batch, Origin::Aside(None, entry)));
-                self.readmit(&item.address, |flow, id| flow.process(id, &item.message, false, turn));
-            } else {
-                break;
-            }
-        }
-        for target in &mut self.targets {
-            if let Some((entry, item)) = target.outlet.aside.poll_resend(cx) {
-                self.origins.push_back((turn.batch, Origin::Aside(Some(target.plan.name.clone()), entry)));
-                target.outlet.backlog.push(Item::new(item.address, item.message, turn.batch, turn.millis));
-            }
-        }
-        self.origins.len() > before
-    }
-
-    fn readmit(&mut self, address: &Address, handle: impl FnOnce(&mut Self, usize)) {
-        let Some(id) = self.routes.find(&address.name, &self.targets) else { return };
-        let is_watched = self.routes.judge(id, &self.targets, &self.intake.subscriptions).owner.is_some();
-        handle(self, id);
-        // With no subscription open, nothing says that a value from earlier is still the current one.
-        if !is_watched {
-            self.routes.get(id).current = None;
-            self.routes.file(id);
-        }
-    }
-
-    /// Tells the origins of every batch that all targets have confirmed or saved. Returns whether that frees anything.
-    fn acknowledge(&mut self) -> bool {
-        if self.origins.is_empty() {
-            return false;
-        }
-        let backlogs = || self.targets.iter().map(|target| &target.outlet.backlog);
-        // In a cluster another relay may have to carry on, and it cannot read this one's disk.
-        if !self.shared.acknowledge_from_disk && backlogs().any(|backlog| backlog.disk_bytes() > 0) {
-            return false;
-        }
-        let pending = backlogs().filter_map(Backlog::oldest_unsafe).map(|item| item.batch);
-        let asides = self
-            .targets
-            .iter()
-            .map(|target| &target.outlet.aside)
-            .chain([&self.aside])
-            .filter_map(Aside::oldest_unsafe_batch);
-        let downstream = pending.chain(asides).min().unwrap_or(u64::MAX);
-        let oldest_held = |held: &Backlog| match self.shared.acknowledge_from_disk || held.disk_bytes() == 0 {
-            true => held.oldest_unsafe().map(|item| item.batch),
-            false => Some(0),
-        };
-        let held = self.tables.iter().flat_map(Tables::backlogs).filter_map(oldest_held).min();
-        let (mut position, mut freed) = (None, false);
-        let mut index = 0;
-        while let Some((batch, origin)) = self.origins.get(index).filter(|(batch, _)| *batch < downstream) {
-            // A held record is older than the batch that releases it, so only the others wait for held ones.
-            if held.is_some_and(|held| held <= *batch) && !matches!(origin, Origin::Held(_)) {
-                index += 1;
-                continue;
-            }
-            match self.origins.remove(index).map(|(_, origin)| origin) {
-                Some(Origin::Source(count)) => position = Some(count),
-                Some(Origin::Held(table)) => self.tables.iter_mut().for_each(|tables| tables.settled(&table)),
-                Some(Origin::Aside(Some(name), entry)) => {
-                    self.targets
-                        .iter_mut()
-                        .filter(|target| target.plan.name == name)
-                        .for_each(|target| target.outlet.aside.resent(entry));
-                }
-                Some(Origin::Aside(None, entry)) => self.aside.resent(entry),
-                None => {}
-            }
-            freed |= position.is_none() || self.tables.is_some();
-        }
-        if let Some((source, count)) = self.intake.link.get_mut().zip(position) {
-            source.acknowledge(count);
-        }
-        freed
     }
 }

@@ -9,6 +9,7 @@ mod intake;
 mod leases;
 mod link;
 mod observers;
+mod origins;
 mod outlet;
 mod relay;
 mod report;

@@ -33,7 +33,10 @@ fn mapping(data: &[u8]) {
     let (function, path) = text.split_once('\n').unwrap_or((&text, "a/b"));
     let Ok(mapping) = function.parse::<Mapping>() else { return };
     drop((mapping.apply(path), mapping.image(&Filter::branch(path))));
-    if let Some(inverse) = mapping.inverse(&Filter::branch("")) {
+    // Past the limits of a path, a filter is widened and no longer stands for that text alone.
+    if let Some(inverse) =
+        mapping.inverse(&Filter::branch("")).filter(|_| topic_relay::topic::path::check(path).is_ok())
+    {
         drop(inverse.apply(&Filter::branch(path)));
         for source in inverse.apply(&Filter::exact(path)).iter().filter_map(Filter::as_path) {
             assert_eq!(mapping.apply(source).as_deref(), Some(path));
@@ -76,4 +79,10 @@ fn no_parser_panics_on_mangled_input() {
             assert!(std::panic::catch_unwind(|| parser(&input)).is_ok(), "{name}: {}", input.escape_ascii());
         }
     }
+}
+
+#[test]
+fn a_path_with_too_many_levels_does_not_upset_a_mapping() {
+    mapping(format!("m/<path(0)>/z\nm{}", "/z".repeat(300)).as_bytes());
+    assert!(Filter::exact(&"z/".repeat(300)).is_open());
 }
