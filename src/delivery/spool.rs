@@ -175,7 +175,9 @@ impl Spool {
                 break;
             }
             if put.last().is_none_or(|(_, body)| body.len() + item.weight() > CHUNK_BYTES) {
-                put.push((Header { key: item.ordinal, at: item.at, ..Header::default() }, Vec::new()));
+                // A write that has filled one chunk is likely to fill the next.
+                let body = Vec::with_capacity(if put.is_empty() { 0 } else { CHUNK_BYTES });
+                put.push((Header { key: item.ordinal, at: item.at, ..Header::default() }, body));
             }
             let Some((header, body)) = put.last_mut() else { break };
             encode(item, body);

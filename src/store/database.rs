@@ -66,19 +66,19 @@ impl Database {
         self.with(|database| {
             let transaction = database.begin_write()?;
             let (mut records, mut floors) = (transaction.open_table(RECORDS)?, transaction.open_table(FLOORS)?);
-            let mut marks = transaction.open_table(MARKS)?;
+            let (mut marks, mut buffer) = (transaction.open_table(MARKS)?, Vec::new());
             for (queue, change) in &changes {
                 for key in &change.delete {
                     records.remove((&**queue, *key))?;
                 }
                 for (header, body) in &change.put {
                     let label = Label { queue: queue.to_string(), floor: change.floor, header: header.clone() };
-                    records.insert((&**queue, header.key), &frame::encode(&label, body)[..])?;
+                    records.insert((&**queue, header.key), frame::encode(&label, body, &mut buffer))?;
                 }
                 floors.insert(&**queue, change.floor)?;
                 // Salvage reads only frames, so the floor is written as one too.
                 let label = Label { queue: queue.to_string(), floor: change.floor, header: Header::default() };
-                marks.insert(&**queue, &frame::encode(&label, &[])[..])?;
+                marks.insert(&**queue, frame::encode(&label, &[], &mut buffer))?;
             }
             drop((records, floors, marks));
             Ok(transaction.commit()?)

@@ -30,11 +30,12 @@ pub(super) struct Label {
     pub header: Header,
 }
 
-pub(super) fn encode(label: &Label, body: &[u8]) -> Vec<u8> {
-    let mut frame = Vec::with_capacity(body.len() + 256);
+/// Writes over what `frame` holds, so that one buffer serves for every frame.
+pub(super) fn encode<'a>(label: &Label, body: &[u8], frame: &'a mut Vec<u8>) -> &'a [u8] {
+    frame.clear();
     frame.extend_from_slice(MAGIC);
     frame.resize(PREAMBLE, 0);
-    let mut frame = postcard::to_extend(label, frame).expect("writing plain data to memory cannot fail");
+    postcard::to_io(label, &mut *frame).expect("writing plain data to memory cannot fail");
     frame.extend_from_slice(body);
     let (length, checksum) = ((frame.len() - PREAMBLE) as u32, crc32fast::hash(&frame[PREAMBLE..]));
     frame[MAGIC.len()..PREAMBLE].copy_from_slice([length.to_le_bytes(), checksum.to_le_bytes()].as_flattened());
