@@ -12,7 +12,7 @@ use tokio::time::{sleep, timeout};
 use tracing::info;
 
 use crate::config::Cluster;
-use crate::connector::{KeyValue, LinkError, Linked};
+use crate::connector::{KeyValue, LinkError, Linked, safe_name};
 use crate::service::{Link, Relay};
 use roll::{Member, Roll};
 
@@ -27,7 +27,7 @@ pub struct Membership {
 
 impl Membership {
     pub fn new(relay: Arc<Relay>, cluster: &Cluster, id: &str) -> Self {
-        let readable: String = id.chars().take(40).map(|c| if c.is_ascii_alphanumeric() { c } else { '_' }).collect();
+        let readable = safe_name(id);
         let bucket = format!("topic-relay-{readable}-{:08x}", crc32fast::hash(id.as_bytes()));
         let name = format!("{}-{:06x}", gethostname::gethostname().display(), fastrand::u32(..1 << 24));
         info!("joining the cluster `{id}` as {name}");

@@ -108,6 +108,11 @@ impl Endpoint {
         self.urls.iter().any(|url| scheme(self.kind, url).map_or(url.scheme() == "https", |scheme| scheme.tls))
     }
 
+    /// How long a request may go unanswered on a link that still answers its heartbeats.
+    pub fn patience(&self) -> Duration {
+        (self.heartbeat * 2).max(Duration::from_secs(2))
+    }
+
     pub fn naming(&self) -> Naming {
         self.kind.connector().naming(self)
     }
@@ -135,6 +140,11 @@ impl fmt::Display for Endpoint {
         let urls: Vec<_> = self.urls.iter().map(|url| url.as_str().trim_end_matches('/')).collect();
         if urls.is_empty() { f.write_str("the embedded server") } else { f.write_str(&urls.join(", ")) }
     }
+}
+
+/// The start of `text`, in characters that every kind of server accepts in a name.
+pub fn safe_name(text: &str) -> String {
+    text.chars().take(40).map(|c| if c.is_ascii_alphanumeric() { c } else { '_' }).collect()
 }
 
 fn scheme(kind: Kind, url: &Url) -> Option<&'static Scheme> {
@@ -222,8 +232,7 @@ impl Dial {
             // A watcher keeps nothing on the server, and several may watch one.
             Purpose::Watch => ("watch", fastrand::u64(..).to_string()),
         };
-        let readable: String =
-            self.user.chars().take(40).map(|c| if c.is_ascii_alphanumeric() { c } else { '_' }).collect();
+        let readable = safe_name(&self.user);
         let unique = crc32fast::hash(format!("{whose}\n{}", self.user).as_bytes());
         format!("{}{role}-{readable}-{unique:08x}", self.own_prefix())
     }

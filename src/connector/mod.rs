@@ -19,7 +19,7 @@ mod wire;
 
 pub use board::{Board, Listener, News};
 pub use client::{Publisher, Subscriber};
-pub use endpoint::{Dial, Endpoint, Identity};
+pub use endpoint::{Dial, Endpoint, Identity, safe_name};
 pub use nats::KeyValue;
 
 use std::convert::Infallible;

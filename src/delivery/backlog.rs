@@ -20,6 +20,8 @@ const MAX_FLIGHT: usize = 16_384;
 const MAX_FLIGHT_BYTES: usize = 4 << 20;
 /// The most that one write to the spool holds, and so how far memory may run past its limit while the disk keeps up.
 const WRITE_BYTES: usize = 4 << 20;
+/// A message that has been unsafe for this long should go to disk, so that its source can be acknowledged.
+const OVERDUE_MS: u64 = 1000;
 const READ_AHEAD_BYTES: usize = 1 << 20;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, schemars::JsonSchema)]
@@ -202,6 +204,10 @@ impl Backlog {
             .into_iter()
             .filter_map(|items| unsaved(items, self.saved_to).next())
             .min_by_key(|item| item.ordinal)
+    }
+
+    pub fn is_overdue(&self, now: u64) -> bool {
+        self.oldest_unsafe().is_some_and(|item| now.abs_diff(item.at) >= OVERDUE_MS)
     }
 
     /// Whether the source must wait for this backlog.

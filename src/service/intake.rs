@@ -40,7 +40,7 @@ impl Intake {
             connector: plan.source.kind.connector(),
             reading: plan.reading.clone(),
             name: plan.name.clone(),
-            patience: (plan.source.heartbeat * 2).max(Duration::from_secs(2)),
+            patience: plan.source.patience(),
             progressed: Instant::now(),
             retried: Instant::now(),
         }

@@ -16,8 +16,6 @@ use crate::topic::Role;
 
 /// When no acknowledgement waits for them, confirmations are asked for no more often than this.
 const FENCE_INTERVAL: Duration = Duration::from_millis(20);
-/// A message that a target has not confirmed in this time goes to disk, so that its source can be acknowledged.
-pub(super) const OVERDUE_MS: u64 = 1000;
 
 /// What the rest of the target needs to hear of.
 #[derive(Default)]
@@ -171,7 +169,7 @@ impl Outlet {
             self.progressed = turn.now;
         }
         // The link answers its heartbeats, but a confirmation has gone missing. Sending again is the only way on.
-        let patience = (self.plan.endpoint.heartbeat * 2).max(Duration::from_secs(2));
+        let patience = self.plan.endpoint.patience();
         if turn.now - self.progressed > patience {
             return Err(LinkError::Down(format!("no message has been confirmed for {patience:?}")));
         }

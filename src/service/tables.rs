@@ -10,7 +10,6 @@ use futures::future::BoxFuture;
 use tracing::{info, warn};
 
 use super::Turn;
-use super::outlet::OVERDUE_MS;
 use crate::delivery::{Backlog, Item, Limits, WhenFull};
 use crate::payload::schema::{self, FetchError, Misfit, Settings, TableId, type_records};
 use crate::store::Store;
@@ -256,7 +255,7 @@ impl Tables {
             {
                 (*waits, moved, table.fetched_at) = (false, true, u64::MAX);
             }
-            let overdue = table.held.oldest_unsafe().is_some_and(|item| turn.millis.abs_diff(item.at) >= OVERDUE_MS);
+            let overdue = table.held.is_overdue(turn.millis);
             moved |= table.held.poll(cx, stopping || overdue || table.problem.is_some(), turn.millis);
             if table.fetch.is_none() && table.held.pending() == 0 && table.held.is_at_rest() {
                 self.busy.remove(&id);

@@ -9,7 +9,7 @@ use tracing::{info, warn};
 
 use super::leases::DEFAULT_TTL;
 use super::observers::Observer;
-use super::outlet::{OVERDUE_MS, Outlet};
+use super::outlet::Outlet;
 use super::report::{FIRST_VALUE_BUCKETS, sample};
 use super::routes::Route;
 use super::{Lease, Shared, TargetReport, Turn};
@@ -243,9 +243,9 @@ impl Target {
         let more = self.outlet.send(cx, awaited || self.leaving.is_some(), turn);
         let given_up = self.has_given_up(turn.now);
         let backlog = &mut self.outlet.backlog;
-        let overdue = || backlog.oldest_unsafe().is_some_and(|item| turn.millis.abs_diff(item.at) >= OVERDUE_MS);
         let spooling = || backlog.disk_bytes() > 0 && backlog.pending() > backlog.in_flight();
-        let hurry = if awaited { may_spool && (given_up || spooling() || overdue()) } else { given_up };
+        let hurry =
+            if awaited { may_spool && (given_up || spooling() || backlog.is_overdue(turn.millis)) } else { given_up };
         more | backlog.poll(cx, hurry, turn.millis) | self.outlet.aside.poll(cx, turn.millis)
     }
 
