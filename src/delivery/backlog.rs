@@ -225,10 +225,7 @@ impl Backlog {
 
     /// Moves items to and from the disk. With `hurry`, all that is pending is saved. Returns whether anything moved.
     pub fn poll(&mut self, cx: &mut Context<'_>, hurry: bool, now: u64) -> bool {
-        self.behind = self.pending() > self.in_flight();
-        if !self.behind {
-            self.newest.clear();
-        }
+        self.set_behind(self.pending() > self.in_flight());
         if self.spool.failure().is_some() && self.pending() == 0 && self.spool.is_tidy(self.next) {
             self.spool.forget_failure();
         }
@@ -261,6 +258,17 @@ impl Backlog {
             moved = true;
         }
         moved
+    }
+
+    fn set_behind(&mut self, behind: bool) {
+        if !behind {
+            self.newest.clear();
+        } else if !self.behind && self.limits.skip_to_newest {
+            // These came before it was known that they would have to wait.
+            let waiting = self.retry.iter().chain(&self.loaded.items).chain(&self.fresh.items);
+            self.newest.extend(waiting.map(|item| (lane(item), item.ordinal)));
+        }
+        self.behind = behind;
     }
 
     fn lacks_disk(&self) -> bool {
