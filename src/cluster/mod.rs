@@ -1,110 +1,116 @@
-//! Shares the services among relays that have one `id`, through a key in NATS JetStream's key-value store.
+//! Shares the services among relays that have one `id`, through leases in NATS JetStream's key-value store.
+//!
+//! A bucket takes no writes while JetStream elects it a new leader, which takes longer than a lease. So there are two,
+//! kept on different leaders, and a beat in either renews: the roll, and a reserve that holds only beats.
 
+mod bucket;
+mod member;
 mod roll;
 
-use std::future::poll_fn;
 use std::sync::Arc;
-use std::task::Poll;
 use std::time::{Duration, Instant};
 
-use futures::FutureExt;
+use parking_lot::Mutex;
+use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
 use tracing::info;
 
 use crate::config::Cluster;
-use crate::connector::{KeyValue, LinkError, Linked, safe_name};
-use crate::service::{Link, Relay};
-use roll::{Member, Roll};
+use crate::connector::safe_name;
+use crate::service::Relay;
+use bucket::Bucket;
+use member::Member;
 
 pub struct Membership {
+    shared: Shared,
+    roll: Bucket,
+    reserve: Bucket,
+}
+
+/// What the loops of the two buckets have in common.
+struct Shared {
     relay: Arc<Relay>,
-    link: Link<KeyValue>,
-    bucket: String,
-    member: Member,
+    member: Mutex<Member>,
     lease: Duration,
-    renewed: Instant,
+    /// Known only to the relay that keeps the leaders apart.
+    roll_leader: Mutex<Option<String>>,
+    takeover_due: Notify,
 }
 
 impl Membership {
     pub fn new(relay: Arc<Relay>, cluster: &Cluster, id: &str) -> Self {
-        let readable = safe_name(id);
-        let bucket = format!("topic-relay-{readable}-{:08x}", crc32fast::hash(id.as_bytes()));
         let name = format!("{}-{:06x}", gethostname::gethostname().display(), fastrand::u32(..1 << 24));
         info!("joining the cluster `{id}` as {name}");
-        let link = Link::new(relay.dial(&cluster.endpoint, "cluster"), "lease store");
+        let bucket = |role, suffix| {
+            let name = format!("topic-relay-{}-{:08x}{suffix}", safe_name(id), crc32fast::hash(id.as_bytes()));
+            Bucket::new(relay.dial(&cluster.endpoint, "cluster"), role, name, cluster.lease / 5)
+        };
         Self {
-            relay,
-            link,
-            bucket,
-            member: Member::new(name, cluster.lease),
-            lease: cluster.lease,
-            renewed: Instant::now(),
+            roll: bucket("lease store", ""),
+            reserve: bucket("reserve lease store", "-reserve"),
+            shared: Shared {
+                relay,
+                member: Mutex::new(Member::new(name, cluster.lease)),
+                lease: cluster.lease,
+                roll_leader: Mutex::default(),
+                takeover_due: Notify::new(),
+            },
         }
     }
 
     /// Renews until the future is dropped.
     pub async fn run(&mut self) {
-        loop {
-            self.update(false).await;
-            sleep((self.lease / 8).mul_f64(0.75 + fastrand::f64() / 2.0)).await;
-        }
+        tokio::join!(self.shared.keep_roll(&mut self.roll), self.shared.keep_reserve(&mut self.reserve));
     }
 
     /// Frees this relay's services at once. They must have stopped.
     pub async fn leave(&mut self) {
-        let _ = timeout(self.lease, self.update(true)).await;
+        let Self { shared, roll, .. } = self;
+        let leaving = async { while roll.change(|roll, _| shared.member.lock().leave(roll)).await.is_none() {} };
+        let _ = timeout(shared.lease, leaving).await;
     }
+}
 
-    /// Returns once the roll has been stored.
-    async fn update(&mut self, leaving: bool) {
+impl Shared {
+    async fn keep_roll(&self, bucket: &mut Bucket) {
         loop {
-            let bucket = &self.bucket;
-            let connect = |dial| {
-                let bucket = bucket.clone();
-                async move { KeyValue::open(&dial, &bucket, "roll").await }.boxed()
-            };
-            let mut outcome = Ok(false);
-            if self.link.get().is_none() {
-                let _ = poll_fn(|cx| self.link.poll(cx, connect)).await;
-            } else {
-                let slow = |_| Err(LinkError::Down("JetStream does not answer in time".into()));
-                outcome = timeout(self.lease / 5, self.attempt(leaving)).await.unwrap_or_else(slow);
-            }
-            if self.renewed.elapsed() > self.lease {
-                self.member.forget_observations();
-                self.relay.assign(Default::default(), Default::default());
-            }
-            match outcome {
-                Ok(true) => return,
-                Ok(false) => sleep(Duration::from_millis(fastrand::u64(..20))).await,
-                Err(error) => {
-                    poll_fn(|cx| {
-                        self.link.fail(cx, error.clone());
-                        Poll::Ready(())
-                    })
-                    .await
-                }
-            }
+            let stored = bucket
+                .change(|roll, now| (self.member.lock().revise(roll, self.relay.standing(), now), roll.holders()))
+                .await;
+            self.notice_lapse();
+            let Some(((own, holders), began)) = stored else { continue };
+            self.relay.assign(own, holders);
+            self.relay.tenure().extend(self.member.lock().roll_stored(began));
+            let is_first = self.member.lock().is_first();
+            *self.roll_leader.lock() = if is_first { bucket.leader().await } else { None };
+            let _ = timeout(self.pause(), self.takeover_due.notified()).await;
         }
     }
 
-    /// False if another relay wrote first.
-    async fn attempt(&mut self, leaving: bool) -> Linked<bool> {
-        let Some(store) = self.link.get_mut() else { return Ok(false) };
-        let (bytes, revision) = store.get().await?;
-        let mut roll = Roll::parse(&bytes).map_err(LinkError::Refused)?;
-        let began = Instant::now();
-        let own = self.member.revise(&mut roll, self.relay.standing(), began);
-        if leaving {
-            self.member.leave(&mut roll);
+    async fn keep_reserve(&self, bucket: &mut Bucket) {
+        loop {
+            let stored = bucket.change(|reserve, now| self.member.lock().revise_reserve(reserve, now)).await;
+            self.notice_lapse();
+            let Some((entry, _)) = stored else { continue };
+            if !entry.expired.is_empty() {
+                self.takeover_due.notify_one();
+            }
+            self.member.lock().reserve_stored(entry).into_iter().for_each(|end| self.relay.tenure().extend(end));
+            let roll_leader = self.roll_leader.lock().clone();
+            if roll_leader.is_some() && bucket.leader().await == roll_leader {
+                bucket.step_down().await;
+            }
+            sleep(self.pause()).await;
         }
-        if !store.replace(revision, &serde_json::to_vec(&roll).unwrap_or_default()).await? {
-            return Ok(false);
+    }
+
+    fn pause(&self) -> Duration {
+        (self.lease / 8).mul_f64(0.75 + fastrand::f64() / 2.0)
+    }
+
+    fn notice_lapse(&self) {
+        if self.member.lock().forget_if_cut_off(Instant::now()) {
+            self.relay.assign(Default::default(), Default::default());
         }
-        // The others count a lease from when they first see this beat, which is later still. The rest is margin.
-        self.renewed = began;
-        self.relay.assign(own, roll.holders());
-        self.relay.tenure().extend(began + self.lease.mul_f64(0.9));
-        Ok(true)
     }
 }

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use percent_encoding::percent_decode_str;
 use url::Url;
 
@@ -172,6 +173,8 @@ pub struct Dial {
     /// The service, or service and fanout member, that the link is for.
     pub user: String,
     pub embedded: Option<Server>,
+    /// What the connector has noted on this link's earlier connections.
+    pub notes: Arc<Mutex<Option<Vec<String>>>>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -201,6 +204,7 @@ impl Dial {
             identity: Arc::new(identity),
             user: "client".into(),
             embedded: None,
+            notes: Arc::default(),
         }
     }
 

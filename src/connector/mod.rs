@@ -141,6 +141,8 @@ pub struct Writing {
     pub properties: Properties,
     /// Where to look for current values that an earlier run left.
     pub leftovers: Vec<Filter>,
+    /// Messages may be renamed or split, so one that the source identifies can become several on this server.
+    pub multiplies: bool,
 }
 
 pub trait Link: Send {

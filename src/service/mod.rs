@@ -56,6 +56,7 @@ impl Shared {
             identity: self.identity.clone(),
             user,
             embedded: self.embedded.clone(),
+            notes: Arc::default(),
         }
     }
 }

@@ -5,6 +5,7 @@ use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
+use foldhash::HashSet;
 use tracing::warn;
 
 use super::{Link, Shared, Turn};
@@ -40,6 +41,8 @@ pub(super) struct Outlet {
     denied: Vec<(Bytes, String)>,
     /// After a temporary refusal: until when nothing is sent, and why.
     pause: Option<(Instant, String)>,
+    /// The topics whose value is to be sent again after the pause.
+    refused_values: HashSet<Arc<str>>,
     /// This many messages go one at a time, to find the one that the server closes the link over.
     suspects: usize,
     /// How many messages from an earlier run's spool have yet to be sent.
@@ -62,6 +65,7 @@ impl Outlet {
             events: Vec::new(),
             denied: Vec::new(),
             pause: None,
+            refused_values: HashSet::default(),
             suspects: 0,
             progressed: Instant::now(),
             fenced: Instant::now(),
@@ -131,6 +135,7 @@ impl Outlet {
         if self.backlog.in_flight() == 0 {
             self.progressed = turn.now;
             self.pause.take_if(|(until, _)| *until <= turn.now);
+            self.refused_values.clear();
         }
         let mut filled = false;
         while let Some(sink) = self
@@ -186,6 +191,11 @@ impl Outlet {
             self.refused(item, refusal, turn);
             return None;
         }
+        // The refused value will be written over this newer one, so this one must follow it again.
+        if !self.refused_values.is_empty() && self.refused_values.contains(&item.address.path) {
+            self.backlog.retry(item);
+            return None;
+        }
         self.backlog.counters.delivered += 1;
         self.backlog.counters.delivered_bytes += item.message.payload.len() as u64;
         Some(item)
@@ -198,6 +208,7 @@ impl Outlet {
                     warn!("{}: {reason}; trying again in {:?}", self.label, self.plan.retry_interval);
                 }
                 item.refusals += 1;
+                self.refused_values.extend((item.message.role != Role::Event).then(|| item.address.path.clone()));
                 self.pause = Some((turn.now + self.plan.retry_interval, reason));
                 return self.backlog.retry(item);
             }

@@ -43,7 +43,7 @@ pub enum ControlError {
 pub struct Standing {
     /// Those in its configuration.
     pub offers: BTreeSet<String>,
-    /// Those that have not finished stopping.
+    /// Those that are assigned here, or have not finished stopping.
     pub running: BTreeSet<String>,
     /// Those that should not be moved to even out the load: paused here, or with a spool here.
     pub pinned: BTreeSet<String>,
@@ -411,7 +411,7 @@ impl Relay {
         let pinned = wishes.entries.iter().filter(is_pinned).map(|(name, _)| name.clone()).collect();
         Standing {
             offers: wishes.entries.keys().cloned().collect(),
-            running: running.keys().cloned().collect(),
+            running: running.keys().chain(wishes.assignment.iter().flat_map(|(own, _)| own)).cloned().collect(),
             pinned,
         }
     }

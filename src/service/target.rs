@@ -59,7 +59,8 @@ impl Target {
         let sweeps = plan.properties.persistence == Persistence::Service
             || (plan.properties.persistence == Persistence::Server && mirrors_values);
         let leftovers = if sweeps && plan.retains { service.image(&plan) } else { Vec::new() };
-        let writing = Writing { queue: plan.queue.clone(), properties: plan.properties, leftovers };
+        let multiplies = !plan.mapping.is_identity() || service.schema.is_some();
+        let writing = Writing { queue: plan.queue.clone(), properties: plan.properties, leftovers, multiplies };
         let everything = || "#?.*//////?\\$.*//".parse().expect("this selector is valid");
         let demand = plan
             .on_demand

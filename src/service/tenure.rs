@@ -20,7 +20,7 @@ impl Tenure {
         if let Some(state) = &self.0 {
             let (term, end) = &mut *state.lock();
             *term += u64::from(*end <= Instant::now());
-            *end = until;
+            *end = until.max(*end);
         }
     }
 

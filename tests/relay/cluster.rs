@@ -1,8 +1,11 @@
 //! Several relays from one configuration: apart, and as a cluster.
 
+use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
+use futures::StreamExt;
 use serde_json::{Value, json};
+use tokio::time::timeout;
 
 use crate::brokers::nats_cluster;
 use crate::delivery::{drain, pour};
@@ -93,51 +96,99 @@ async fn a_standby_takes_over_what_was_unacknowledged_and_a_resumed_relay_stands
     assert!(stopped.elapsed() < Duration::from_millis(2900), "{:?}", stopped.elapsed());
 }
 
+/// Thirty services that read from a NATS cluster and write back to it, with a subscriber and a publisher.
+struct Fleet {
+    nodes: Vec<Broker>,
+    relays: Vec<Relay>,
+    client: async_nats::Client,
+    copies: async_nats::Subscriber,
+    round: u32,
+}
+
+impl Fleet {
+    async fn start() -> Self {
+        let nodes = nats_cluster().await;
+        let urls: Vec<_> = nodes.iter().map(Broker::url).collect();
+        let rules = |n| {
+            merged(
+                on_demand(&format!("copy/{n}")),
+                json!({"topicMappingFunction": "copy/<path(1)>", "onDemandPublication": {"sourceTopicBranch": "fx"}}),
+            )
+        };
+        let services: Vec<Value> = (0..30).map(|n| service(&format!("s{n}"), "source", rules(n))).collect();
+        let server = json!({"url": urls});
+        let config =
+            json!({"diffusion": server, "sharedConfigs": [shared("source", server.clone())], "services": services});
+        let client = async_nats::connect(&urls).await.unwrap();
+        let copies = client.subscribe("copy.>").await.unwrap();
+        let relays = futures::future::join_all([(); 3].map(|()| Relay::start(clustered(config.clone(), &nodes)))).await;
+        share(&relays, &[10, 10, 10]).await;
+        let mut fleet = Self { nodes, relays, client, copies, round: 0 };
+        fleet.flows().await;
+        fleet
+    }
+
+    /// Publishes for every service until each has delivered, and checks that nothing came twice.
+    async fn flows(&mut self) {
+        let (first, mut seen) = (self.round + 1, BTreeSet::new());
+        let look = async || {
+            self.round += 1;
+            for n in 0..30 {
+                self.client.publish(format!("fx.{n}.a"), self.round.to_string().into()).await.unwrap();
+            }
+            while let Ok(copy) = timeout(Duration::from_millis(50), self.copies.next()).await {
+                let copy = copy.unwrap();
+                let round: u32 = std::str::from_utf8(&copy.payload).unwrap().parse().unwrap();
+                assert!(round < first || seen.insert((copy.subject.to_string(), round)), "{copy:?} came twice");
+            }
+            seen.iter().map(|(subject, _)| subject).collect::<BTreeSet<_>>().len()
+        };
+        until("every service delivers", look, |count| *count == 30).await;
+    }
+
+    async fn is_back_within_five_seconds(&mut self, event: &str) {
+        let began = Instant::now();
+        self.flows().await;
+        println!("{event}: every service delivered again after {:.2?}", began.elapsed());
+        assert!(began.elapsed() < Duration::from_secs(5));
+    }
+
+    /// The nodes that lead the roll and the reserve, once they are two of those that run.
+    async fn leaders(&self) -> Vec<usize> {
+        let look = async || {
+            let listed = timeout(Duration::from_secs(1), self.client.request("$JS.API.STREAM.LIST", "".into())).await;
+            let listed: Value = serde_json::from_slice(&listed.ok()?.ok()?.payload).ok()?;
+            let node = |stream: &Value| {
+                let name = format!("Name:     {}", stream["cluster"]["leader"].as_str()?);
+                self.nodes.iter().position(|node| node.process.as_ref().is_some_and(|node| node.log().contains(&name)))
+            };
+            listed["streams"].as_array()?.iter().map(node).collect::<Option<Vec<_>>>()
+        };
+        let apart = |leaders: &Option<Vec<usize>>| matches!(leaders.as_deref(), Some([a, b]) if a != b);
+        until("the buckets have different leaders", look, apart).await.unwrap()
+    }
+}
+
 #[tokio::test]
-async fn thirty_services_spread_over_three_relays_and_survive_losing_a_relay_or_a_node() {
-    let (source, target, mut nodes) =
-        (Broker::start(Kind::Nats).await, Broker::start(Kind::Nats).await, nats_cluster().await);
-    let services: Vec<Value> =
-        (0..30).map(|n| service(&format!("s{n}"), "source", on_demand(&format!("fx/{n}")))).collect();
-    let config = clustered(
-        json!({"diffusion": target.config(), "sharedConfigs": [shared("source", source.config())], "services": services}),
-        &nodes,
-    );
-    let (mut client, mut publisher) = (target.subscriber("fx/#").await, source.client().await);
-    let mut relays = futures::future::join_all([(); 3].map(|()| Relay::start(config.clone()))).await;
-    let mut each_comes_once = async || {
-        for n in (0..30).chain([0]) {
-            publisher.publish(&format!("fx/{n}/a"), "1").await;
-            client.gets(&[&format!("fx/{n}/a=1")]).await;
-        }
-    };
-    share(&relays, &[10, 10, 10]).await;
-    each_comes_once().await;
-
-    relays.pop();
-    let killed = Instant::now();
-    share(&relays, &[15, 15]).await;
-    assert!(killed.elapsed() < Duration::from_secs(5), "{:?}", killed.elapsed());
-    println!("a relay was killed: all services were back after {:?}", killed.elapsed());
-    each_comes_once().await;
-
-    // The worst node to lose is the one that leads the bucket's stream.
-    let listed =
-        async_nats::connect(nodes[0].url()).await.unwrap().request("$JS.API.STREAM.LIST", "".into()).await.unwrap();
-    let leader = serde_json::from_slice::<Value>(&listed.payload).unwrap()["streams"][0]["cluster"]["leader"].take();
-    nodes.retain(|node| {
-        !node.process.as_ref().unwrap().log().contains(&format!("Name:     {}", leader.as_str().unwrap()))
-    });
-    assert_eq!(nodes.len(), 2);
-    let (killed, mut last_gap) = (Instant::now(), Duration::ZERO);
-    let mut look = async || {
-        if streaming(&relays[0]).await + streaming(&relays[1]).await < 30 {
-            last_gap = killed.elapsed();
-        }
-        killed.elapsed() - last_gap
-    };
-    until("they have all run for more than a lease", &mut look, |steady| *steady > Duration::from_secs(4)).await;
-    println!("the leading NATS node was killed: all services were back after {last_gap:?}");
-    share(&relays, &[15, 15]).await;
-    each_comes_once().await;
+async fn thirty_services_spread_over_three_relays_and_survive_losing_a_node_or_a_relay() {
+    let mut fleet = Fleet::start().await;
+    let stood_down =
+        |fleet: &Fleet| fleet.relays.iter().map(|relay| relay.log().matches("standing down").count()).sum::<usize>();
+    for (bucket, name) in ["the roll", "the reserve"].into_iter().enumerate() {
+        let (leader, before) = (fleet.leaders().await[bucket], stood_down(&fleet));
+        fleet.nodes[leader].stop().await;
+        fleet.is_back_within_five_seconds(&format!("the node that led {name} was killed")).await;
+        fleet.leaders().await;
+        assert_eq!(stood_down(&fleet), before, "no lease lapsed during the election");
+        share(&fleet.relays, &[10, 10, 10]).await;
+        fleet.nodes[leader].launch().await;
+        let health = fleet.nodes[leader].http_port;
+        let look = async || fetch(http().get(format!("http://127.0.0.1:{health}/healthz"))).await;
+        until("the node has caught up", look, |(status, _)| *status == 200).await;
+    }
+    fleet.leaders().await;
+    fleet.relays.pop();
+    fleet.is_back_within_five_seconds("a relay was killed").await;
+    share(&fleet.relays, &[15, 15]).await;
+    fleet.flows().await;
 }

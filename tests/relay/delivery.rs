@@ -130,7 +130,7 @@ async fn a_member_that_is_down_from_the_start_delays_no_release() {
 }
 
 /// A NATS server with a stream `FX` of the subjects under `fx`.
-async fn jetstream(limits: Value) -> Broker {
+pub async fn jetstream(limits: Value) -> Broker {
     let server = Broker::with(Kind::Nats, "jetstream { store_dir: js }").await;
     let config = merged(json!({"name": "FX", "subjects": ["fx.>"]}), limits).to_string();
     async_nats::connect(server.url()).await.unwrap().request("$JS.API.STREAM.CREATE.FX", config.into()).await.unwrap();
@@ -196,6 +196,40 @@ async fn a_stream_confirms_what_it_stores_and_what_it_refuses_is_retried_then_se
     relay
         .reports("nothing is left aside", |service| service["setAside"] == 0 && target(service)["delivered"] == 4)
         .await;
+}
+
+#[tokio::test]
+async fn a_copy_into_the_same_stream_is_not_taken_for_a_duplicate() {
+    let server = jetstream(json!({"subjects": ["fx.>", "copy.>"]})).await;
+    let rules = merged(always("?fx//"), json!({"topicMappingFunction": "copy/<path(0)>"}));
+    let relay = Relay::ready(bridge(server.config(), server.config(), rules)).await;
+    let client = async_nats::connect(server.url()).await.unwrap();
+    let mut headers = async_nats::HeaderMap::new();
+    headers.insert("Nats-Msg-Id", "7");
+    for _ in 0..2 {
+        client.request_with_headers("fx.a", headers.clone(), "1".into()).await.unwrap();
+    }
+    relay.reports("both are confirmed", |service| target(service)["delivered"] == 2).await;
+    let info = client.request("$JS.API.STREAM.INFO.FX", "".into()).await.unwrap();
+    assert_eq!(serde_json::from_slice::<Value>(&info.payload).unwrap()["state"]["messages"], 2, "one and its copy");
+}
+
+#[tokio::test]
+async fn a_refused_value_does_not_end_up_over_a_newer_one() {
+    let (source, server) = (Broker::start(Kind::Relay).await, Broker::start(Kind::Mqtt).await);
+    let (proxy, through) = server.proxied().await;
+    let rules = merged(always("?fx//"), json!({"retryIntervalMs": 20}));
+    let relay = Relay::ready(bridge(source.config(), through, rules)).await;
+    let (mut client, mut publisher) = (server.subscriber("fx/#").await, source.client().await);
+    publisher.retain("fx/a", "0").await;
+    relay.reports("the link is quiet", |service| target(service)["delivered"] == 1).await;
+    proxy.set(Fault::RepliesHeld);
+    publisher.retain("fx/a", "1").await;
+    publisher.retain("fx/a", "2").await;
+    client.gets(&["fx/a=0", "fx/a=1", "fx/a=2"]).await;
+    proxy.set(Fault::RefuseOneAck);
+    client.gets(&["fx/a=1", "fx/a=2"]).await;
+    relay.reports("each counts once", |service| target(service)["delivered"] == 3).await;
 }
 
 #[tokio::test]

@@ -62,6 +62,16 @@ impl KeyValue {
         if code(&reply) == Some(WRONG_REVISION) { Ok(false) } else { checked(reply).map(|_| true) }
     }
 
+    /// The node that leads the bucket, if it has replicas on others.
+    pub async fn leader(&mut self) -> Linked<Option<String>> {
+        let cluster = &checked(self.call("INFO", &json!({})).await?)?["cluster"];
+        Ok(cluster["leader"].as_str().filter(|_| cluster["replicas"].get(0).is_some()).map(String::from))
+    }
+
+    pub async fn step_down(&mut self) -> Linked<()> {
+        checked(self.call("LEADER.STEPDOWN", &json!({})).await?).map(drop)
+    }
+
     async fn create(&mut self) -> Linked<()> {
         let mut config = json!({
             "name": format!("KV_{}", self.bucket),

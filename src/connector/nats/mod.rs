@@ -97,8 +97,8 @@ impl Connector for Nats {
         source::open(dial, reading).boxed()
     }
 
-    fn sink(&self, dial: Dial, _: Writing) -> BoxFuture<'static, Linked<Box<dyn Sink>>> {
-        sink::open(dial).boxed()
+    fn sink(&self, dial: Dial, writing: Writing) -> BoxFuture<'static, Linked<Box<dyn Sink>>> {
+        sink::open(dial, writing).boxed()
     }
 
     fn watch<'a>(&self, dial: Dial, board: &'a Board) -> BoxFuture<'a, Linked<Infallible>> {

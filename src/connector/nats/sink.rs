@@ -2,6 +2,7 @@
 //! the reply to a later ping.
 
 use std::task::Context;
+use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
 
@@ -10,40 +11,61 @@ use super::read_filter;
 use super::session::{PING, Session, api_error, denied_subject, fatal};
 use crate::connector::endpoint::Purpose;
 use crate::connector::receipts::{Answer, Receipts};
-use crate::connector::{Dial, Link, Linked, Refusal, Sink, SinkEvent};
+use crate::connector::{Dial, Link, Linked, Refusal, Sink, SinkEvent, Writing};
 use crate::topic::{Address, Index, Message, Meta};
 
 const STREAM_LIST: &str = "$JS.API.STREAM.LIST";
 const STREAMS_TOKEN: &str = "streams";
 /// JetStream's errors for a message, or its headers, past the stream's size limit.
 const TOO_LARGE: [u64; 2] = [10054, 10097];
+/// A cluster that has just lost its leader lists nothing for seconds. After this long, the last list serves.
+const LISTING_PATIENCE: Duration = Duration::from_millis(500);
+/// A stream stores only the first message with each value of this header.
+const ID_HEADER: &str = "Nats-Msg-Id";
 
 struct NatsSink {
     session: Session,
     receipts: Receipts,
-    mark: String,
+    dial: Dial,
+    opened: Instant,
+    multiplies: bool,
     /// The header block of a message that has no headers of its own.
     plain_headers: Vec<u8>,
     /// The subjects of the account's streams. `None` until they have been listed once, or the first heartbeat is due.
     streams: Option<Index<()>>,
-    listing: Index<()>,
+    listing: Vec<String>,
     may_list: bool,
     /// Stream messages in flight by ticket, since a denied publish is reported only by its subject.
     awaited: std::collections::VecDeque<(u64, bytes::Bytes)>,
 }
 
-pub(super) async fn open(dial: Dial) -> Linked<Box<dyn Sink>> {
+pub(super) async fn open(dial: Dial, Writing { multiplies, .. }: Writing) -> Linked<Box<dyn Sink>> {
     let mut session = Session::open(&dial, &dial.name(Purpose::Sink)).await?;
     session.listen_for_replies();
-    let mark = dial.identity.mark.clone();
     let (receipts, listing, awaited) = Default::default();
-    let plain_headers = header_block(&Meta::default(), &mark);
+    let (opened, plain_headers) = (Instant::now(), header_block(&Meta::default(), &dial.identity.mark));
     // Without JetStream nobody answers, and a subscriber to `>` even keeps the server from saying so.
     let (streams, may_list) =
         ((!session.info.jetstream).then(Index::default), session.info.jetstream || !session.info.cluster.is_empty());
-    let mut sink = NatsSink { session, receipts, plain_headers, mark, streams, listing, may_list, awaited };
+    let mut sink =
+        NatsSink { session, receipts, plain_headers, dial, opened, multiplies, streams, listing, may_list, awaited };
     sink.list_streams(0);
     Ok(Box::new(sink))
+}
+
+fn index(subjects: &[String]) -> Index<()> {
+    let mut index = Index::default();
+    subjects.iter().for_each(|subject| *index.entry(&read_filter(subject).into()));
+    index
+}
+
+/// Gives the message an id that a repeat of it shares, but no other message made from the same original does.
+fn with_own_id(meta: &Meta, address: &Address, payload: &[u8]) -> Meta {
+    let mut meta = meta.clone();
+    for (_, id) in meta.headers.iter_mut().filter(|(name, _)| name == ID_HEADER) {
+        *id += &format!("-{:08x}{:08x}", crc32fast::hash(&address.name), crc32fast::hash(payload));
+    }
+    meta
 }
 
 impl NatsSink {
@@ -52,7 +74,7 @@ impl NatsSink {
             return;
         }
         if offset == 0 {
-            self.listing = Index::default();
+            self.listing.clear();
         }
         self.session.publish(
             STREAM_LIST.as_bytes(),
@@ -72,15 +94,13 @@ impl NatsSink {
             .iter()
             .filter(|stream| stream["config"]["no_ack"] != true)
             .filter_map(|stream| stream["config"]["subjects"].as_array());
-        subjects
-            .flatten()
-            .filter_map(Value::as_str)
-            .for_each(|subject| *self.listing.entry(&read_filter(subject).into()));
+        self.listing.extend(subjects.flatten().filter_map(Value::as_str).map(String::from));
         let listed = page["offset"].as_u64().unwrap_or(0) + streams.len() as u64;
         if !streams.is_empty() && Some(listed) < page["total"].as_u64() {
             self.list_streams(listed);
         } else {
-            self.streams = Some(std::mem::take(&mut self.listing));
+            self.streams = Some(index(&self.listing));
+            *self.dial.notes.lock() = Some(std::mem::take(&mut self.listing));
         }
     }
 
@@ -138,6 +158,9 @@ impl NatsSink {
 
 impl Link for NatsSink {
     fn flush(&mut self, cx: &mut Context<'_>, listening: bool) -> Linked<bool> {
+        if self.streams.is_none() && self.opened.elapsed() > LISTING_PATIENCE.min(self.dial.endpoint.heartbeat / 2) {
+            self.streams = self.dial.notes.lock().as_deref().map(index);
+        }
         if self.session.wire.beat(cx, listening)? {
             self.receipts.sent_fence();
             self.streams.get_or_insert_default();
@@ -153,16 +176,17 @@ impl Sink for NatsSink {
     }
 
     fn write(&mut self, address: &Address, message: &Message) -> Result<(), Refusal> {
-        let own = message.meta.as_deref().map(|meta| header_block(meta, &self.mark));
+        let is_stored = (self.streams.as_ref())
+            .is_some_and(|streams| !streams.is_empty() && streams.matching(&address.path).next().is_some());
+        let own = message.meta.as_deref().map(|meta| match is_stored && self.multiplies {
+            true => header_block(&with_own_id(meta, address, &message.payload), &self.dial.identity.mark),
+            false => header_block(meta, &self.dial.identity.mark),
+        });
         let headers = if self.session.info.headers { own.as_deref().unwrap_or(&self.plain_headers) } else { &[] };
         if headers.len() + message.payload.len() > self.session.info.max_payload {
             return Err(Refusal::TooLarge { limit: self.session.info.max_payload });
         }
-        if self
-            .streams
-            .as_ref()
-            .is_some_and(|streams| !streams.is_empty() && streams.matching(&address.path).next().is_some())
-        {
+        if is_stored {
             let ticket = self.receipts.next_ticket();
             self.session.publish(&address.name, Some(itoa::Buffer::new().format(ticket)), headers, &message.payload);
             self.awaited.push_back((ticket, address.name.clone()));

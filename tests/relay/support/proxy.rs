@@ -27,6 +27,8 @@ pub enum Fault {
     Delay(Duration),
     /// The server's next MQTT PUBACK vanishes.
     LoseOneAck,
+    /// The server's next MQTT PUBACK says that a quota is exceeded.
+    RefuseOneAck,
 }
 
 pub struct Proxy {
@@ -110,15 +112,16 @@ async fn carry(
                 .wait_for(|fault| *fault != Fault::Frozen && !(is_reply && *fault == Fault::RepliesHeld))
                 .await
                 .unwrap();
-            let skipped =
-                if is_reply && now == Fault::LoseOneAck && buffer[0] == 0x40 { 2 + usize::from(buffer[1]) } else { 0 };
-            if skipped > 0 {
+            let mut data = buffer[..count].to_vec();
+            if is_reply && matches!(now, Fault::LoseOneAck | Fault::RefuseOneAck) && data[0] == 0x40 {
+                let refusal = [0x40, 3, data[2], data[3], 0x97].into_iter().filter(|_| now == Fault::RefuseOneAck);
+                data.splice(..2 + usize::from(data[1]), refusal);
                 fault.send_replace(Fault::None);
             }
             broken |= now == Fault::Silent;
             bytes.fetch_add(if is_reply { count as u64 } else { 0 }, Ordering::Relaxed);
             let delay = if let Fault::Delay(delay) = now { delay } else { Duration::ZERO };
-            if !broken && queue.send((Instant::now() + delay, buffer[skipped..count].into())).await.is_err() {
+            if !broken && queue.send((Instant::now() + delay, data)).await.is_err() {
                 break;
             }
         }

@@ -1,0 +1,74 @@
+//! A roll kept in a bucket of JetStream's key-value store, and the link to it.
+
+use std::future::poll_fn;
+use std::task::Poll;
+use std::time::{Duration, Instant};
+
+use futures::FutureExt;
+use tokio::time::{sleep, timeout};
+
+use super::roll::Roll;
+use crate::connector::{Dial, KeyValue, LinkError, Linked};
+use crate::service::Link;
+
+pub(super) struct Bucket {
+    link: Link<KeyValue>,
+    name: String,
+    patience: Duration,
+}
+
+impl Bucket {
+    pub fn new(dial: Dial, role: &'static str, name: String, patience: Duration) -> Self {
+        Self { link: Link::new(dial, role), name, patience }
+    }
+
+    /// One try at a change. If the roll was stored, returns what `revise` did and the time that it was given.
+    pub async fn change<T>(&mut self, revise: impl FnOnce(&mut Roll, Instant) -> T) -> Option<(T, Instant)> {
+        let Some(store) = self.link.get_mut() else {
+            let connect = |dial| {
+                let name = self.name.clone();
+                async move { KeyValue::open(&dial, &name, "roll").await }.boxed()
+            };
+            let _ = poll_fn(|cx| self.link.poll(cx, connect)).await;
+            return None;
+        };
+        let slow = |_| Err(LinkError::Down("JetStream does not answer in time".into()));
+        match timeout(self.patience, attempt(store, revise)).await.unwrap_or_else(slow) {
+            Ok(Some(stored)) => return Some(stored),
+            Ok(None) => sleep(Duration::from_millis(fastrand::u64(..20))).await,
+            Err(error) => {
+                poll_fn(|cx| {
+                    self.link.fail(cx, error.clone());
+                    Poll::Ready(())
+                })
+                .await
+            }
+        }
+        None
+    }
+
+    /// The NATS node that leads the bucket, if JetStream is clustered and says so in time.
+    pub async fn leader(&mut self) -> Option<String> {
+        timeout(self.patience, self.link.get_mut()?.leader()).await.ok()?.ok()?
+    }
+
+    /// Asks for another leader. [`Self::leader`] shows whether that worked.
+    pub async fn step_down(&mut self) {
+        if let Some(store) = self.link.get_mut() {
+            let _ = timeout(self.patience, store.step_down()).await;
+        }
+    }
+}
+
+/// `None` if another relay wrote first.
+async fn attempt<T>(
+    store: &mut KeyValue,
+    revise: impl FnOnce(&mut Roll, Instant) -> T,
+) -> Linked<Option<(T, Instant)>> {
+    let (bytes, revision) = store.get().await?;
+    let mut roll = Roll::parse(&bytes).map_err(LinkError::Refused)?;
+    let now = Instant::now();
+    let outcome = revise(&mut roll, now);
+    let stored = store.replace(revision, &serde_json::to_vec(&roll).unwrap_or_default()).await?;
+    Ok(stored.then_some((outcome, now)))
+}

@@ -1,0 +1,126 @@
+//! Relays and two buckets on a fake clock.
+
+use super::*;
+
+const LEASE: Duration = Duration::from_secs(3);
+const SERVICES: usize = 30;
+const ROLL: usize = 0;
+const RESERVE: usize = 1;
+
+enum Outcome {
+    Roll(Names, Instant),
+    Reserve(ReserveEntry),
+}
+
+struct Relay {
+    member: Member,
+    assigned: Names,
+    tenure: Instant,
+    /// For each bucket, a change on its way: the revision that was read, the new value, and what it would bring.
+    writing: [Option<(u64, Roll, Outcome)>; 2],
+}
+
+struct World {
+    now: Instant,
+    buckets: [(u64, Roll); 2],
+    relays: Vec<Relay>,
+}
+
+impl World {
+    fn new() -> Self {
+        Self { now: Instant::now(), buckets: Default::default(), relays: Vec::new() }
+    }
+
+    fn join(&mut self, name: &str) {
+        let (member, assigned) = (Member::new(name.into(), LEASE), Names::new());
+        self.relays.push(Relay { member, assigned, tenure: self.now, writing: [None, None] });
+    }
+
+    fn publishing(&self) -> Vec<usize> {
+        self.relays.iter().map(|relay| if self.now < relay.tenure { relay.assigned.len() } else { 0 }).collect()
+    }
+
+    /// A relay reads a bucket, or the write that followed its read arrives there. Unless `heard`, the reply is lost.
+    fn step(&mut self, relay: usize, bucket: usize, heard: bool) {
+        let (relay, (revision, stored)) = (&mut self.relays[relay], &mut self.buckets[bucket]);
+        let Some((expected, value, outcome)) = relay.writing[bucket].take() else {
+            let (mut value, offers) = (stored.clone(), (0..SERVICES).map(|n| format!("s{n}")).collect());
+            let standing = Standing { offers, running: relay.assigned.clone(), ..Standing::default() };
+            let outcome = match bucket {
+                ROLL => Outcome::Roll(relay.member.revise(&mut value, standing, self.now), self.now),
+                _ => Outcome::Reserve(relay.member.revise_reserve(&mut value, self.now)),
+            };
+            return relay.writing[bucket] = Some((*revision, value, outcome));
+        };
+        if expected != *revision {
+            return;
+        }
+        (*revision, *stored) = (expected + 1, value);
+        let end = match outcome {
+            _ if !heard => None,
+            Outcome::Roll(own, began) => {
+                relay.assigned = own;
+                Some(relay.member.roll_stored(began))
+            }
+            Outcome::Reserve(entry) => relay.member.reserve_stored(entry),
+        };
+        relay.tenure = end.into_iter().fold(relay.tenure, Instant::max);
+        let running = self.relays.iter().filter(|relay| self.now < relay.tenure).flat_map(|relay| &relay.assigned);
+        let (count, distinct) = (running.clone().count(), running.collect::<std::collections::BTreeSet<_>>().len());
+        assert_eq!(count, distinct, "a service runs twice");
+    }
+
+    /// Every relay renews in each of `buckets`, for two leases.
+    fn settle(&mut self, buckets: &[usize]) -> Vec<usize> {
+        for _ in 0..16 {
+            self.now += LEASE / 8;
+            for relay in 0..self.relays.len() {
+                for &bucket in buckets {
+                    self.relays[relay].writing[bucket] = None;
+                    (0..2).for_each(|_| self.step(relay, bucket, true));
+                }
+            }
+        }
+        self.publishing()
+    }
+}
+
+#[test]
+fn services_spread_as_relays_join_and_move_when_one_dies() {
+    let mut world = World::new();
+    for (name, expected) in [("a", &[30][..]), ("b", &[15, 15]), ("c", &[10, 10, 10])] {
+        world.join(name);
+        assert_eq!(world.settle(&[ROLL, RESERVE]), expected);
+    }
+    world.relays.remove(1);
+    assert_eq!(world.settle(&[ROLL, RESERVE]), [15, 15]);
+}
+
+#[test]
+fn either_bucket_keeps_the_services_running() {
+    let mut world = World::new();
+    ["a", "b"].into_iter().for_each(|name| world.join(name));
+    for buckets in [&[ROLL, RESERVE][..], &[RESERVE], &[ROLL], &[ROLL, RESERVE]] {
+        assert_eq!(world.settle(buckets), [15, 15]);
+    }
+    assert_eq!(world.settle(&[]), [0, 0]);
+}
+
+#[test]
+fn no_service_runs_twice_whichever_links_stall_or_lose_replies() {
+    for seed in 0..30 {
+        let (mut world, mut random) = (World::new(), fastrand::Rng::with_seed(seed));
+        ["a", "b", "c"].into_iter().for_each(|name| world.join(name));
+        let mut stalled = [[false; 2]; 3];
+        for _ in 0..2000 {
+            world.now += LEASE.mul_f64(random.f64() / 30.0);
+            let (relay, bucket) = (random.usize(..3), random.usize(..2));
+            stalled[relay][bucket] ^= random.u8(..15) == 0;
+            if !stalled[relay][bucket] {
+                world.step(relay, bucket, random.u8(..10) > 0);
+            }
+        }
+        world.settle(&[ROLL, RESERVE]);
+        assert_eq!(world.publishing(), [10, 10, 10], "seed {seed}");
+    }
+}
