@@ -5,6 +5,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio::time::{sleep, timeout};
@@ -121,15 +122,60 @@ async fn subscribe(kind: Kind, url: String, topic: String, ledger: Arc<Mutex<Led
     }
 }
 
+async fn ask_jetstream(client: &async_nats::Client, subject: String, body: String) -> Value {
+    let reply = timeout(RECOVERY / 5, client.request(subject, body.into())).await.ok().and_then(Result::ok);
+    reply.and_then(|reply| serde_json::from_slice(&reply.payload).ok()).unwrap_or_default()
+}
+
+async fn append(client: async_nats::Client, topic: String, ledger: Arc<Mutex<Ledger>>) {
+    for number in 1u64.. {
+        if ask_jetstream(&client, topic.replace('/', "."), number.to_string()).await["seq"].as_u64() > Some(0) {
+            ledger.lock().published.push(number);
+        }
+        sleep(Duration::from_millis(20)).await;
+    }
+}
+
+async fn read_stream(client: async_nats::Client, ledger: Arc<Mutex<Ledger>>) {
+    loop {
+        let next = json!({"seq": ledger.lock().arrived.len() + 1}).to_string();
+        match ask_jetstream(&client, "$JS.API.STREAM.MSG.GET.OUT".into(), next).await["message"]["data"].as_str() {
+            Some(data) => {
+                let text = String::from_utf8(BASE64_STANDARD.decode(data).unwrap()).unwrap();
+                ledger.lock().arrived.push(text.parse().unwrap());
+            }
+            None => sleep(Duration::from_millis(20)).await,
+        }
+    }
+}
+
+/// The first two are never restarted, since their subscribers would miss what the relay has delivered. The last two
+/// keep their messages through a restart.
+const SERVERS: [(Kind, &str); 8] = [
+    (Kind::Mqtt, ""),
+    (Kind::RabbitMq, ""),
+    (Kind::Nats, ""),
+    (Kind::Redis, ""),
+    (Kind::Relay, ""),
+    (Kind::Mqtt, ""),
+    (Kind::Nats, "jetstream { store_dir: js }"),
+    (Kind::Mqtt, "persistence true"),
+];
+const STREAMS: usize = 6;
+const PERSISTENT: usize = 7;
+/// From each server to another. The paths from the first six are on demand.
+const TARGETS: [usize; 8] = [1, 0, 3, 4, 5, 2, 1, STREAMS];
+
 #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
 async fn the_relay_heals_alone() {
     let setting = |name: &str, default: u64| std::env::var(name).map_or(default, |text| text.parse().unwrap());
     let mut random = fastrand::Rng::with_seed(setting("CHAOS_SEED", 1));
-    // The first two servers carry the at-least-once paths. They are not restarted, since that would lose messages
-    // inside the server, before the relay or the subscriber could have them.
-    let kinds = [Kind::Mqtt, Kind::RabbitMq, Kind::Nats, Kind::Redis, Kind::Relay, Kind::Mqtt];
-    let paths = [(0, 1), (1, 0), (2, 3), (3, 4), (4, 5), (5, 2)];
-    let mut servers = futures::future::join_all(kinds.map(Broker::start)).await;
+    let mut servers = futures::future::join_all(SERVERS.map(|(kind, settings)| Broker::with(kind, settings))).await;
+    let streams = async_nats::connect(servers[STREAMS].url()).await.unwrap();
+    for (name, from) in [("IN", STREAMS), ("OUT", PERSISTENT)] {
+        let config = json!({"name": name, "subjects": [format!("p{from}.>")]}).to_string();
+        streams.request(format!("$JS.API.STREAM.CREATE.{name}"), config.into()).await.unwrap();
+    }
     let (proxies, configs): (Vec<Proxy>, Vec<Value>) =
         futures::future::join_all(servers.iter().map(Broker::proxied)).await.into_iter().unzip();
     let shared_configs: Vec<Value> = configs
@@ -140,15 +186,29 @@ async fn the_relay_heals_alone() {
         })
         .collect();
     let service = |(from, to): (usize, usize)| {
-        let rules = json!({"fanout": [{"name": "m", "sharedConfigName": to.to_string()}], "onDemandPublication": {"releaseDelayMs": 1000}});
-        service(&format!("p{from}"), &from.to_string(), merged(on_demand(&format!("p{from}")), rules))
+        let reading = match from {
+            STREAMS => json!({"sourceStream": "IN"}),
+            PERSISTENT => always(&format!("?p{from}//")),
+            _ => merged(on_demand(&format!("p{from}")), json!({"onDemandPublication": {"releaseDelayMs": 1000}})),
+        };
+        let writing = json!({"fanout": [{"name": "m", "sharedConfigName": to.to_string()}]});
+        service(&format!("p{from}"), &from.to_string(), merged(reading, writing))
     };
-    let mut relay = Relay::ready(json!({"diffusion": {"listen": "127.0.0.1:0"}, "sharedConfigs": shared_configs, "services": paths.map(service)})).await;
+    let services: Vec<Value> = TARGETS.into_iter().enumerate().map(service).collect();
+    let mut relay = Relay::ready(
+        json!({"diffusion": {"listen": "127.0.0.1:0"}, "sharedConfigs": shared_configs, "services": services}),
+    )
+    .await;
 
-    let ledgers = paths.map(|(from, _)| Arc::new(Mutex::new(Ledger { at_least_once: from < 2, ..Ledger::default() })));
+    let ledgers: [_; SERVERS.len()] = std::array::from_fn(|from| {
+        Arc::new(Mutex::new(Ledger { at_least_once: !(2..STREAMS).contains(&from), ..Ledger::default() }))
+    });
     let (mut publishers, mut subscribers) = (tokio::task::JoinSet::new(), tokio::task::JoinSet::new());
-    for ((from, to), ledger) in paths.iter().zip(&ledgers) {
-        subscribers.spawn(subscribe(kinds[*to], servers[*to].url(), format!("p{from}/a"), ledger.clone()));
+    for (from, (to, ledger)) in TARGETS.into_iter().zip(ledgers.clone()).enumerate() {
+        match to {
+            STREAMS => subscribers.spawn(read_stream(streams.clone(), ledger)),
+            _ => subscribers.spawn(subscribe(servers[to].kind, servers[to].url(), format!("p{from}/a"), ledger)),
+        };
     }
     until(
         "every path is open",
@@ -156,13 +216,17 @@ async fn the_relay_heals_alone() {
         |services| services.iter().all(|service| service["state"] == "streaming"),
     )
     .await;
-    for ((from, _), ledger) in paths.iter().zip(&ledgers) {
-        publishers.spawn(publish(kinds[*from], servers[*from].url(), format!("p{from}/a"), ledger.clone()));
+    for (from, (server, ledger)) in servers.iter().zip(ledgers.clone()).enumerate() {
+        match from {
+            STREAMS => publishers.spawn(append(streams.clone(), format!("p{from}/a"), ledger)),
+            _ => publishers.spawn(publish(server.kind, server.url(), format!("p{from}/a"), ledger)),
+        };
     }
     let mut record = Record::default();
     for _ in 0..setting("CHAOS_FAULTS", 20) {
         let (which, time, fault) =
-            (random.usize(..kinds.len()), Duration::from_millis(random.u64(20..400)), random.u8(..20));
+            (random.usize(..SERVERS.len()), Duration::from_millis(random.u64(20..400)), random.u8(..20));
+        let restarted = random.usize(2..SERVERS.len());
         match fault {
             0..7 => proxies[which].cut(),
             7..15 => proxies[which].set(
@@ -177,14 +241,16 @@ async fn the_relay_heals_alone() {
                     Fault::Delay(time / 4),
                 ][usize::from(fault - 7)],
             ),
-            15..17 => servers[2 + which % 4].stop().await,
+            // Mosquitto saves its sessions only at a clean stop.
+            15..17 if restarted == PERSISTENT => servers[restarted].process.take().unwrap().terminate().await,
+            15..17 => servers[restarted].stop().await,
             17..19 => relay.kill(),
             _ => relay.process().signal("STOP"),
         }
         sleep(if fault < 7 { Duration::ZERO } else { time }).await;
         match fault {
             0..15 => proxies[which].set(Fault::None),
-            15..17 => servers[2 + which % 4].launch().await,
+            15..17 => servers[restarted].launch().await,
             17..19 => relay.launch().await,
             _ => relay.process().signal("CONT"),
         }
@@ -208,17 +274,18 @@ async fn the_relay_heals_alone() {
     }
     publishers.shutdown().await;
     let has_all = |ledger: &Arc<Mutex<Ledger>>| {
-        Some(ledger.lock()).is_some_and(|ledger| ledger.arrived.iter().max() >= ledger.published.last())
+        Some(ledger.lock())
+            .is_some_and(|ledger| !ledger.at_least_once || ledger.arrived.iter().max() >= ledger.published.last())
     };
-    until("the last messages have come", async || ledgers[..2].iter().all(has_all), |done| *done).await;
+    until("the last messages have come", async || ledgers.iter().all(has_all), |done| *done).await;
     subscribers.shutdown().await;
     until(
         "the relay is idle",
         async || relay.services().await,
-        |services| services.iter().all(|service| service["state"] == "idle"),
+        |services| services[..STREAMS].iter().all(|service| service["state"] == "idle"),
     )
     .await;
-    record.leaked = futures::future::join_all(servers.iter().map(Broker::held)).await.concat();
+    record.leaked = futures::future::join_all(servers[..STREAMS].iter().map(Broker::held)).await.concat();
     record.ledgers = ledgers.iter().map(|ledger| ledger.lock().clone()).collect();
     let (summary, findings) = record.judge();
     println!("{summary}");

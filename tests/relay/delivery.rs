@@ -130,7 +130,7 @@ async fn a_member_that_is_down_from_the_start_delays_no_release() {
 }
 
 /// A NATS server with a stream `FX` of the subjects under `fx`.
-pub async fn jetstream(limits: Value) -> Broker {
+async fn jetstream(limits: Value) -> Broker {
     let server = Broker::with(Kind::Nats, "jetstream { store_dir: js }").await;
     let config = merged(json!({"name": "FX", "subjects": ["fx.>"]}), limits).to_string();
     async_nats::connect(server.url()).await.unwrap().request("$JS.API.STREAM.CREATE.FX", config.into()).await.unwrap();

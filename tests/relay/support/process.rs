@@ -56,6 +56,12 @@ impl Process {
         until("the process exits", async || self.child.try_wait().unwrap(), Option::is_some).await.unwrap()
     }
 
+    /// A clean stop, which must succeed.
+    pub async fn terminate(mut self) {
+        self.signal("TERM");
+        assert!(self.exited().await.success());
+    }
+
     /// A line of `/proc/PID/status`, such as `VmRSS` or `VmHWM`, in MiB.
     pub fn memory(&self, key: &str) -> f64 {
         let status = std::fs::read_to_string(format!("/proc/{}/status", self.child.id())).unwrap();

@@ -103,9 +103,7 @@ impl Relay {
     }
 
     pub async fn stop(&mut self) {
-        let mut process = self.process.take().unwrap();
-        process.signal("TERM");
-        assert!(process.exited().await.success());
+        self.process.take().unwrap().terminate().await;
     }
 
     pub fn process(&self) -> &Process {
