@@ -28,6 +28,13 @@ pub struct AsideEntry {
     pub at: u64,
 }
 
+impl From<&Header> for AsideEntry {
+    fn from(Header { key, bytes, at, notes, .. }: &Header) -> Self {
+        let note = |i: usize| notes.get(i).cloned().unwrap_or_default();
+        Self { id: *key, topic: note(0), reason: note(1), bytes: *bytes, at: *at }
+    }
+}
+
 pub struct Aside {
     store: Store,
     queue: Arc<str>,
@@ -77,9 +84,11 @@ impl Aside {
         (self.bytes, self.unsaved_bytes) = (self.bytes + header.bytes, self.unsaved_bytes + header.bytes);
         self.kept.insert(header.key, header.clone());
         self.unsaved.push_back((item.batch, header, body));
-        while self.kept.len() > MAX_MESSAGES || (self.bytes > MAX_BYTES && self.kept.len() > 1) {
+        while (self.kept.len() > MAX_MESSAGES || (self.bytes > MAX_BYTES && self.kept.len() > 1))
+            && let Some(&oldest) = self.kept.keys().next()
+        {
             warn!("more than {MAX_MESSAGES} messages or {} MiB are set aside; discarding the oldest", MAX_BYTES >> 20);
-            self.discard(self.kept.keys().next().copied());
+            self.discard(oldest);
         }
     }
 
@@ -88,22 +97,18 @@ impl Aside {
     }
 
     pub fn list(&self) -> impl Iterator<Item = AsideEntry> {
-        self.kept.values().map(|Header { key, bytes, at, notes, .. }| {
-            let note = |i: usize| notes.get(i).cloned().unwrap_or_default();
-            AsideEntry { id: *key, topic: note(0), reason: note(1), bytes: *bytes, at: *at }
-        })
+        self.kept.values().map(AsideEntry::from)
     }
 
-    /// Takes one entry, or all, off the list.
-    pub fn discard(&mut self, id: Option<u64>) {
-        let ids = self.unlist(id);
-        self.obsolete.extend(&ids);
+    pub fn discard(&mut self, id: u64) {
+        let unlisted = self.unlist(id);
+        self.obsolete.extend(unlisted);
     }
 
-    /// Has [`Self::poll_resend`] give one entry, or all. Each stays on disk until [`Self::resent`].
-    pub fn resend(&mut self, id: Option<u64>) {
-        let ids = self.unlist(id);
-        self.to_resend.extend(&ids);
+    /// Has [`Self::poll_resend`] give the entry. It stays on disk until [`Self::resent`].
+    pub fn resend(&mut self, id: u64) {
+        let unlisted = self.unlist(id);
+        self.to_resend.extend(unlisted);
     }
 
     pub fn resent(&mut self, id: u64) {
@@ -169,12 +174,8 @@ impl Aside {
         }
     }
 
-    fn unlist(&mut self, id: Option<u64>) -> Vec<u64> {
-        let headers: Vec<Header> = match id {
-            Some(id) => self.kept.remove(&id).into_iter().collect(),
-            None => std::mem::take(&mut self.kept).into_values().collect(),
-        };
-        self.bytes -= headers.iter().map(|header| header.bytes).sum::<u64>();
-        headers.into_iter().map(|header| header.key).collect()
+    fn unlist(&mut self, id: u64) -> Option<u64> {
+        self.bytes -= self.kept.remove(&id)?.bytes;
+        Some(id)
     }
 }

@@ -9,6 +9,7 @@ use bytes::Bytes;
 use tracing::warn;
 
 use super::copies::Copies;
+use super::dormant::aside_queue;
 use super::intake::Intake;
 use super::origins::Origin;
 use super::routes::Routes;
@@ -56,7 +57,7 @@ impl Flow {
             targets: Vec::new(),
             routes: Routes::new(naming),
             tables: futures::future::OptionFuture::from(tables).await,
-            aside: Aside::open(store.clone(), format!("aside/{}", plan.name).into(), naming).await,
+            aside: Aside::open(store.clone(), aside_queue(&plan.name, None).into(), naming).await,
             messages_in: 0,
             bytes_in: 0,
             closing: false,

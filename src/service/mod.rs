@@ -3,6 +3,7 @@
 //! [`Relay`] starts and stops them as plans, pauses and cluster assignments change.
 
 mod copies;
+mod dormant;
 mod flow;
 mod identity;
 mod intake;

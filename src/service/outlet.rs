@@ -8,6 +8,7 @@ use bytes::Bytes;
 use foldhash::HashSet;
 use tracing::warn;
 
+use super::dormant::{aside_queue, backlog_queue};
 use super::{Link, Shared, Turn};
 use crate::config::TargetPlan;
 use crate::connector::{Board, LinkError, Linked, Refusal, Sink, SinkEvent, Writing};
@@ -52,13 +53,14 @@ pub(super) struct Outlet {
 }
 
 impl Outlet {
-    pub async fn open(shared: &Shared, label: String, plan: Arc<TargetPlan>, writing: Writing) -> Self {
+    pub async fn open(shared: &Shared, service: &str, plan: Arc<TargetPlan>, writing: Writing) -> Self {
+        let label = format!("{service}/{}", plan.name);
         let (naming, store) = (plan.endpoint.naming(), &shared.store);
         let backlog =
-            Backlog::open(store.clone(), format!("backlog/{label}").into(), naming, plan.limits.clone()).await;
+            Backlog::open(store.clone(), backlog_queue(service, &plan.name).into(), naming, plan.limits.clone()).await;
         Self {
             link: Link::new(shared.dial(&plan.endpoint, label.clone()), "target"),
-            aside: Aside::open(store.clone(), format!("aside/{label}").into(), naming).await,
+            aside: Aside::open(store.clone(), aside_queue(service, Some(&plan.name)).into(), naming).await,
             inherited: if writing.leftovers.is_empty() { 0 } else { backlog.pending() },
             tidings: Tidings::default(),
             flushed: true,

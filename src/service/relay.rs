@@ -1,5 +1,7 @@
 //! The set of services, moved toward what the plan, the pauses and the cluster ask for.
 
+mod inquiry;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::sync::Arc;
@@ -8,24 +10,18 @@ use std::time::{Duration, Instant};
 use futures::FutureExt;
 use futures::future::join_all;
 use parking_lot::Mutex;
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::mpsc;
 use tokio::task::JoinHandle;
-use tokio::time::{sleep, timeout};
+use tokio::time::sleep;
 use tracing::{error, info, warn};
 
 use super::leases::Leases;
 use super::task::{self, Command, Stop};
-use super::{
-    AsideAction, AsideOutcome, Explanation, Finding, Lease, LeaseRequest, ServiceReport, Shared, State, Tenure,
-    identity, why,
-};
+use super::{Lease, LeaseRequest, ServiceReport, Shared, State, Tenure, dormant, identity};
 use crate::config::{Plan, ServicePlan};
 use crate::connector::{Dial, Endpoint};
 use crate::server::Server;
 use crate::store::Store;
-
-/// A service that does not answer in this time is reported as stuck.
-const ANSWER_TIME: Duration = Duration::from_secs(2);
 
 #[derive(Debug, thiserror::Error)]
 pub enum ControlError {
@@ -61,7 +57,7 @@ struct Entry {
     paused: bool,
     /// Set while the service runs and answers.
     commands: Option<mpsc::Sender<Command>>,
-    /// What it said when it last stopped.
+    /// What it said when it last stopped or, before that, what the store held for it.
     last_report: Option<ServiceReport>,
 }
 
@@ -165,11 +161,19 @@ impl Relay {
             }
         }
         self.settle().await;
+        for plan in self.dormant() {
+            let report = dormant::report(&self.shared.store, &plan).await;
+            self.wishes
+                .lock()
+                .entries
+                .entry(plan.name.clone())
+                .and_modify(|entry| _ = entry.last_report.get_or_insert(report));
+        }
         for (queue, _) in
             self.shared.store.catalogs("backlog/").await.into_iter().filter(|(_, catalog)| !catalog.records.is_empty())
         {
             let known = |service: &Arc<ServicePlan>| {
-                service.targets.iter().any(|target| queue == format!("backlog/{}/{}", service.name, target.name))
+                service.targets.iter().any(|target| queue == dormant::backlog_queue(&service.name, &target.name))
             };
             if !services.iter().any(known) {
                 warn!(
@@ -178,6 +182,11 @@ impl Relay {
                 );
             }
         }
+    }
+
+    fn dormant(&self) -> Vec<Arc<ServicePlan>> {
+        let entries = &self.wishes.lock().entries;
+        entries.values().filter(|entry| entry.commands.is_none()).map(|entry| entry.plan.clone()).collect()
     }
 
     pub async fn set_paused(&self, name: &str, paused: bool) -> Result<(), ControlError> {
@@ -274,94 +283,6 @@ impl Relay {
             wishes.entries.entry(plan.name.clone()).and_modify(|entry| entry.commands = Some(commands.clone()));
             running.insert(plan.name.clone(), Running { plan, commands, task, is_stopping: false });
         }
-    }
-
-    /// Asks every service that runs. For one that does not, `otherwise` gets its entry, its state and the reason.
-    async fn ask<T>(
-        &self,
-        command: impl Fn(oneshot::Sender<T>) -> Command,
-        otherwise: impl Fn(&Entry, State, String) -> T,
-    ) -> Vec<T> {
-        let senders: Vec<_> =
-            self.wishes.lock().entries.iter().map(|(name, entry)| (name.clone(), entry.commands.clone())).collect();
-        let answers = senders.into_iter().map(|(name, commands)| {
-            let (answer, reply) = oneshot::channel();
-            let command = command(answer);
-            let exchange = async move {
-                commands?.send(command).await.ok()?;
-                reply.await.ok()
-            };
-            async move { (name, timeout(ANSWER_TIME, exchange).await.ok().flatten()) }
-        });
-        let answers = join_all(answers).await;
-        let wishes = self.wishes.lock();
-        let stand_in = |name: &str| {
-            let entry = wishes.entries.get(name)?;
-            let (state, reason) =
-                wishes.absence(entry).unwrap_or((State::Down, "the service is starting, stopping or stuck".into()));
-            Some(otherwise(entry, state, reason))
-        };
-        answers.into_iter().filter_map(|(name, answer)| answer.or_else(|| stand_in(&name))).collect()
-    }
-
-    pub async fn reports(&self) -> Vec<ServiceReport> {
-        let stand_in = |entry: &Entry, state, reason| {
-            let mut report = ServiceReport { state, reasons: vec![reason], ..ServiceReport::outline(&entry.plan) };
-            report.set_aside = entry.last_report.as_ref().map_or(0, |last| last.set_aside);
-            for last in entry.last_report.iter().flat_map(|last| &last.targets) {
-                if let Some(target) = report.targets.iter_mut().find(|target| target.name == last.name) {
-                    (target.counters, target.pending, target.disk_bytes) =
-                        (last.counters.clone(), last.pending, last.disk_bytes);
-                    target.oldest_pending_ms = last.oldest_pending_ms;
-                }
-            }
-            report
-        };
-        self.ask(Command::Report, stand_in).await
-    }
-
-    pub async fn why(&self, topic: &str) -> Vec<Explanation> {
-        let stand_in = |entry: &Entry, _, reason: String| {
-            let concerned = entry.plan.targets.iter().filter(|target| why::concerns(&entry.plan, target, topic));
-            let steps = vec![Finding { ok: false, text: reason }];
-            concerned
-                .map(|target| Explanation {
-                    service: entry.plan.name.clone(),
-                    target: target.name.clone(),
-                    steps: steps.clone(),
-                })
-                .collect()
-        };
-        self.ask(|answer| Command::Why(topic.into(), answer), stand_in).await.concat()
-    }
-
-    /// Without a service, lists them all. An `id` needs the `target` that it was listed under.
-    pub async fn aside(
-        &self,
-        action: AsideAction,
-        service: Option<&str>,
-        target: Option<String>,
-        id: Option<u64>,
-    ) -> Result<Vec<AsideOutcome>, ControlError> {
-        let Some(name) = service else {
-            return Ok(self
-                .ask(
-                    |answer| Command::Aside { action: AsideAction::List, target: None, id: None, answer },
-                    |_, _, _| Vec::new(),
-                )
-                .await
-                .concat());
-        };
-        let commands = self.wishes.lock().entries.get(name).map(|entry| entry.commands.clone());
-        let commands = commands.ok_or_else(|| ControlError::NotFound(format!("there is no service named `{name}`")))?;
-        let (answer, reply) = oneshot::channel();
-        let stopped = || ControlError::Conflict(format!("`{name}` is not running here; resume it first"));
-        commands
-            .ok_or_else(stopped)?
-            .send(Command::Aside { action, target, id, answer })
-            .await
-            .map_err(|_| stopped())?;
-        reply.await.map_err(|_| stopped())
     }
 
     /// Returns the services that the lease concerns, and how long it lasts.

@@ -134,3 +134,10 @@ pub struct AsideOutcome {
     #[serde(flatten)]
     pub entry: AsideEntry,
 }
+
+impl AsideOutcome {
+    /// Naming neither chooses all. An `id` counts only with the `target` that it was listed under.
+    pub(super) fn is_chosen(&self, target: Option<&str>, id: Option<u64>) -> bool {
+        (target, id) == (None, None) || (self.target.as_deref() == target && id.is_none_or(|id| id == self.entry.id))
+    }
+}

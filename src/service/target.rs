@@ -74,7 +74,7 @@ impl Target {
                 (observer, listener)
             });
         let mut target = Self {
-            outlet: Outlet::open(shared, label.clone(), plan.clone(), writing).await,
+            outlet: Outlet::open(shared, &service.name, plan.clone(), writing).await,
             scope: service.scope(&plan),
             leaving: None,
             leftovers: HashSet::default(),

@@ -169,19 +169,16 @@ impl Task {
             .map(|target| (Some(target.plan.name.clone()), &mut target.outlet.aside))
             .chain([(None, aside)]);
         let mut outcomes = Vec::new();
-        for (target, aside) in
-            asides.filter(|(target, _)| (only.is_none() && id.is_none()) || target.as_deref() == only)
-        {
-            let entries = aside.list().filter(|entry| id.is_none_or(|id| id == entry.id));
-            outcomes.extend(entries.map(|entry| AsideOutcome {
-                service: plan.name.clone(),
-                target: target.clone(),
-                entry,
-            }));
-            match action {
-                AsideAction::List => {}
-                AsideAction::Resend => aside.resend(id),
-                AsideAction::Discard => aside.discard(id),
+        for (target, aside) in asides {
+            let listed =
+                aside.list().map(|entry| AsideOutcome { service: plan.name.clone(), target: target.clone(), entry });
+            for outcome in listed.filter(|outcome| outcome.is_chosen(only, id)).collect::<Vec<_>>() {
+                match action {
+                    AsideAction::List => {}
+                    AsideAction::Resend => aside.resend(outcome.entry.id),
+                    AsideAction::Discard => aside.discard(outcome.entry.id),
+                }
+                outcomes.push(outcome);
             }
         }
         outcomes

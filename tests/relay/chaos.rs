@@ -19,6 +19,7 @@ const MEMORY_GROWTH_MIB: f64 = 16.0;
 #[derive(Clone, Default)]
 struct Ledger {
     at_least_once: bool,
+    is_subscribed: bool,
     /// The numbers that the source confirmed.
     published: Vec<u64>,
     arrived: Vec<u64>,
@@ -70,7 +71,12 @@ impl Record {
 
 #[test]
 fn the_checker_catches_a_planted_fault_of_each_kind() {
-    let ledger = Ledger { at_least_once: true, published: (0..20).collect(), arrived: (0..20).chain([19]).collect() };
+    let ledger = Ledger {
+        at_least_once: true,
+        published: (0..20).collect(),
+        arrived: (0..20).chain([19]).collect(),
+        ..Ledger::default()
+    };
     let good =
         Record { ledgers: vec![ledger], recoveries: vec![RECOVERY], memory: vec![10.0, 11.0], leaked: Vec::new() };
     assert_eq!(good.judge().1, [""; 0]);
@@ -114,6 +120,7 @@ async fn subscribe(kind: Kind, url: String, topic: String, ledger: Arc<Mutex<Led
         if let Ok(mut client) = Client::connect(kind, &url).await
             && client.try_subscribe(&topic).await.is_ok()
         {
+            ledger.lock().is_subscribed = true;
             while let Ok(got) = client.try_next().await {
                 ledger.lock().arrived.extend(String::from_utf8_lossy(&got.payload).parse::<u64>());
             }
@@ -137,6 +144,7 @@ async fn append(client: async_nats::Client, topic: String, ledger: Arc<Mutex<Led
 }
 
 async fn read_stream(client: async_nats::Client, ledger: Arc<Mutex<Ledger>>) {
+    ledger.lock().is_subscribed = true;
     loop {
         let next = json!({"seq": ledger.lock().arrived.len() + 1}).to_string();
         match ask_jetstream(&client, "$JS.API.STREAM.MSG.GET.OUT".into(), next).await["message"]["data"].as_str() {
@@ -210,6 +218,7 @@ async fn the_relay_heals_alone() {
             _ => subscribers.spawn(subscribe(servers[to].kind, servers[to].url(), format!("p{from}/a"), ledger)),
         };
     }
+    until("all have subscribed", async || ledgers.iter().all(|ledger| ledger.lock().is_subscribed), |all| *all).await;
     until(
         "every path is open",
         async || relay.services().await,

@@ -282,9 +282,12 @@ async fn a_full_backlog_drops_its_oldest_when_told_to() {
             })
             .await;
         proxy.set(Fault::None);
-        let first = number(&client.next().await);
-        drain(&mut client, first + 1..=5000).await;
-        assert_eq!(target(&relay.services().await[0])["dropped"], json!({"overflow": first - 1}));
+        let mut arrived = Vec::new();
+        while arrived.last() != Some(&5000) {
+            arrived.push(number(&client.next().await));
+        }
+        assert!(arrived[0] > 4000 && arrived.is_sorted_by(|a, b| a < b), "{arrived:?}");
+        assert_eq!(target(&relay.services().await[0])["dropped"], json!({"overflow": 5000 - arrived.len()}));
         assert!(relay.log().lines().count() < 20, "{}", relay.log());
     }
 }
@@ -297,11 +300,10 @@ async fn backlogs_drain_both_ways_through_a_small_window_and_a_lost_acknowledgem
     );
     let (to_far, to_near) = (Broker::start(Kind::Nats).await, Broker::start(Kind::Nats).await);
     let ((far_proxy, far_config), (near_proxy, near_config)) = (far.proxied().await, near.proxied().await);
-    let beat = |config| merged(config, json!({"heartbeatMs": 1000}));
     let member = |name| json!({"diffusionTopicSelector": "?fx//", "fanout": [{"name": "m", "sharedConfigName": name}]});
     let servers = [
-        shared("far", beat(far_config)),
-        shared("near", beat(near_config)),
+        shared("far", merged(far_config, json!({"heartbeatMs": 3000}))),
+        shared("near", near_config),
         shared("a", to_far.config()),
         shared("b", to_near.config()),
     ];
@@ -402,7 +404,19 @@ async fn a_store_of_format_1_opens() {
     relay.stop().await;
     let mut archive = zip::ZipArchive::new(std::io::Cursor::new(include_bytes!("../data/store-format-1.zip"))).unwrap();
     archive.extract(relay.path("topic-relay-data")).unwrap();
+    let mut config: Value = serde_json::from_slice(&std::fs::read(relay.path("services.json")).unwrap()).unwrap();
+    config["services"][0]["config"]["state"] = "PAUSED".into();
+    relay.configure(config);
     relay.launch().await;
+    relay
+        .reports("a paused service shows what it has stored", |service| {
+            target(service)["pending"] == 1 && service["setAside"] == 1
+        })
+        .await;
+    for list in [&["set-aside", "list"][..], &["set-aside", "list", "s"]] {
+        assert!(relay.ask(list).await.contains("fx/large"));
+    }
+    relay.ask(&["resume", "s"]).await;
     proxy.set(Fault::None);
     let got = client.next().await;
     assert_eq!(

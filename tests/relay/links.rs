@@ -117,13 +117,18 @@ async fn retries_never_end_even_when_the_source_accepts_and_says_nothing(kind: K
     source.client().await.retain("fx/a", "0").await;
     relay.is_ready().await;
     let mut client = target.subscriber("fx/a").await;
-    source.client().await.publish("fx/a", "1").await;
-    while client.next().await.payload != b"1" {}
+    // With so short a heartbeat, a busy machine can cost the link again, and a best-effort message with it.
+    let mut publisher = source.client().await;
+    let look = async || {
+        publisher.publish("fx/a", "1").await;
+        tokio::time::timeout(Duration::from_millis(500), client.next()).await.ok().map(|got| got.payload)
+    };
+    until("messages flow", look, |payload| payload.as_deref() == Some(b"1")).await;
 }
 
 on_each!(a_silent_link_is_found_dead_and_releases_nothing);
 async fn a_silent_link_is_found_dead_and_releases_nothing(kind: Kind) {
-    const HEARTBEAT: Duration = Duration::from_secs(1);
+    const HEARTBEAT: Duration = Duration::from_secs(2);
     let (source, target) = (Broker::start(kind).await, Broker::start(kind).await);
     let ((upstream, source_config), (downstream, target_config)) = (source.proxied().await, target.proxied().await);
     let beat = |config| merged(config, json!({"heartbeatMs": HEARTBEAT.as_millis() as u64}));

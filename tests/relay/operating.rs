@@ -101,14 +101,11 @@ async fn a_lease_is_demand_until_it_expires_or_is_deleted() {
     };
     let mut unseen = target.subscriber("fx/#").await;
     assert_eq!(put("outside", json!({"selector": "eq/a"})).await, 400);
-    assert_eq!(
-        (
-            put("long", json!({"selector": "fx/a"})).await,
-            put("short", json!({"selector": "fx/b", "ttlMs": 1500})).await
-        ),
-        (200, 200)
-    );
+    for (name, selector) in [("long", "fx/a"), ("short", "fx/b")] {
+        assert_eq!(put(name, json!({"selector": selector})).await, 200);
+    }
     source.holds(&["fx/a", "fx/b"]).await;
+    assert_eq!(put("short", json!({"selector": "fx/b", "ttlMs": 100})).await, 200);
     source.holds(&["fx/a"]).await;
     source.client().await.publish("fx/a", "1").await;
     unseen.gets(&["fx/a=1"]).await;

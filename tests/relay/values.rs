@@ -226,6 +226,8 @@ async fn copies_last_as_long_as_their_persistence_policy_says() {
             becomes(target, policy, (i >= gone).then_some("1")).await;
         }
     };
+    let is_confirmed = |service: &Value| service["targets"][0]["delivered"] == 1;
+    until("all are confirmed", async || relay.services().await, |services| services.iter().all(is_confirmed)).await;
     proxy.cut();
     survivors(&target, 1).await;
     until(

@@ -97,7 +97,9 @@ pub(super) async fn connz(dial: Dial, board: &Board) -> Linked<Infallible> {
             next = Instant::now() + poll_pause(&dial.endpoint, asked.elapsed());
         }
         if last_answer.elapsed() > patience {
-            return Err(unusable("no server answers"));
+            // Rights that were enough a moment ago are not the cause.
+            let silent = || LinkError::Down("no server lists its subscribers any more".into());
+            return Err(if servers.is_empty() { unusable("no server answers") } else { silent() });
         } else if last_answer > asked {
             roster.conclude(None);
         }

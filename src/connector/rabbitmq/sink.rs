@@ -20,6 +20,7 @@ struct RabbitSink {
     /// The properties of a message that has none of its own.
     plain: Vec<u8>,
     blocked: Option<String>,
+    queue_is_gone: bool,
 }
 
 pub(super) async fn open(dial: Dial, writing: Writing) -> Linked<Box<dyn Sink>> {
@@ -44,6 +45,7 @@ pub(super) async fn open(dial: Dial, writing: Writing) -> Linked<Box<dyn Sink>> 
         mark,
         plain,
         blocked: None,
+        queue_is_gone: false,
     }))
 }
 
@@ -54,7 +56,7 @@ impl RabbitSink {
         (first..tag.min(self.receipts.next_ticket())).for_each(|ticket| self.receipts.answer(ticket, answer()));
     }
 
-    fn read_frames(&mut self) -> Linked<()> {
+    fn read_frames(&mut self, events: &mut Vec<SinkEvent>) -> Linked<()> {
         while let Some(frame) = self.session.buffered()? {
             match frame {
                 Frame::Method(_, AMQPClass::Basic(basic::AMQPMethod::Ack(ack))) => {
@@ -71,8 +73,8 @@ impl RabbitSink {
                     self.blocked = Some(format!("RabbitMQ has stopped reading: {}", blocked.reason));
                 }
                 Frame::Method(_, AMQPClass::Connection(connection::AMQPMethod::Unblocked(_))) => self.blocked = None,
-                // Its confirm follows and must not count. Connecting anew declares the queue and sends the rest again.
-                Frame::Returned => return Err(LinkError::Down("the queue was deleted".into())),
+                // Its confirm follows, and neither that nor any later one may count.
+                Frame::Returned if !std::mem::replace(&mut self.queue_is_gone, true) => self.receipts.report(events),
                 Frame::Closed(_, failure) if failure.code == 406 || failure.text.contains("access to topic") => {
                     return Err(LinkError::Poisoned(format!("the broker said: {}", failure.text)));
                 }
@@ -98,7 +100,7 @@ impl Link for RabbitSink {
 
 impl Sink for RabbitSink {
     fn has_room(&self) -> bool {
-        self.session.wire.has_room() && self.blocked.is_none()
+        self.session.wire.has_room() && self.blocked.is_none() && !self.queue_is_gone
     }
 
     fn write(&mut self, address: &Address, message: &Message) -> Result<(), Refusal> {
@@ -121,8 +123,13 @@ impl Sink for RabbitSink {
 
     fn read(&mut self, cx: &mut Context<'_>, events: &mut Vec<SinkEvent>) -> Linked<bool> {
         let more = self.session.wire.fill(cx)?;
-        let outcome = self.read_frames();
-        self.receipts.report(events);
+        let outcome = self.read_frames(events);
+        let mut void = Vec::new();
+        self.receipts.report(if self.queue_is_gone { &mut void } else { events });
+        // Connecting anew declares the queue. Any sooner, the tail of this connection could land there first.
+        if self.queue_is_gone && self.receipts.awaited() == 0 {
+            return Err(LinkError::Down("the queue was deleted".into()));
+        }
         outcome.map(|()| more)
     }
 

@@ -1,11 +1,13 @@
 //! Child processes that end with their guard, and ports for them.
 
 use std::fs::File;
-use std::net::{TcpListener, TcpStream};
+use std::net::TcpStream;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU32, Ordering};
+
+use tokio::net::TcpSocket;
 
 use super::until;
 
@@ -13,7 +15,12 @@ use super::until;
 pub fn free_port() -> u16 {
     static NEXT: LazyLock<AtomicU32> = LazyLock::new(|| AtomicU32::new(fastrand::u32(..20_000)));
     let candidates = std::iter::repeat_with(|| 10_000 + (NEXT.fetch_add(1, Ordering::Relaxed) % 20_000) as u16);
-    candidates.take(20_000).find(|port| TcpListener::bind(("127.0.0.1", *port)).is_ok()).expect("a port is free")
+    // A child that is being spawned holds the probe for a moment. One that never listened is in nobody's way.
+    let is_free = |port: &u16| {
+        let probe = TcpSocket::new_v4().unwrap();
+        probe.set_reuseaddr(true).and_then(|()| probe.bind(([127, 0, 0, 1], *port).into())).is_ok()
+    };
+    candidates.take(20_000).find(is_free).expect("a port is free")
 }
 
 pub struct Process {

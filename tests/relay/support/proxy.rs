@@ -11,8 +11,6 @@ use tokio::sync::{mpsc, watch};
 use tokio::task::{JoinHandle, JoinSet};
 use tokio::time::{Instant, sleep_until};
 
-use super::free_port;
-
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Fault {
     None,
@@ -41,8 +39,8 @@ pub struct Proxy {
 
 impl Proxy {
     pub async fn start(server: u16) -> Self {
-        let port = free_port();
-        let listener = TcpListener::bind(("127.0.0.1", port)).await.unwrap();
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let port = listener.local_addr().unwrap().port();
         let (fault, cuts, bytes) =
             (watch::Sender::new(Fault::None), watch::Sender::new(()), Arc::<AtomicU64>::default());
         let state = (fault.clone(), cuts.clone(), bytes.clone());
