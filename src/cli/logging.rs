@@ -13,6 +13,7 @@ use tracing_subscriber::fmt::format::debug_fn;
 use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
 
 use super::printable;
+use crate::service::RECOVERIES;
 
 const WINDOW: Duration = Duration::from_secs(10);
 /// How many different lines one place in the code may log in a window.
@@ -41,7 +42,7 @@ struct Repeats;
 
 impl<S: Subscriber> Layer<S> for Repeats {
     fn event_enabled(&self, event: &Event<'_>, _: Context<'_, S>) -> bool {
-        if *event.metadata().level() > Level::WARN {
+        if *event.metadata().level() > Level::WARN && event.metadata().target() != RECOVERIES {
             return true;
         }
         let mut current = CURRENT.lock();

@@ -58,14 +58,14 @@ pub(super) fn run(paths: &[PathBuf]) -> Outcome {
         };
         let is_listening = topics.is_some();
         let host = Host::start(&plan, topics, admin, None).await?;
-        info!("running {} service(s)", plan.services.len());
+        info!("loaded {} service(s)", plan.services.len());
         while signals.wants_reload().await {
             match reload(&plan, paths, is_listening) {
                 Ok(new) => {
                     log_warnings(&new);
                     host.server.iter().zip(new.embedded).for_each(|(server, settings)| server.reconfigure(settings));
                     host.relay.apply(&new.services).await;
-                    info!("reloaded: running {} service(s)", new.services.len());
+                    info!("reloaded {} service(s)", new.services.len());
                 }
                 Err(reasons) => {
                     reasons.iter().for_each(|reason| error!("the reload is refused, and nothing has changed: {reason}"))

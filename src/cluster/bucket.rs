@@ -15,11 +15,19 @@ pub(super) struct Bucket {
     link: Link<KeyValue>,
     name: String,
     patience: Duration,
+    stored_at: Instant,
+    failure: Option<String>,
 }
 
 impl Bucket {
     pub fn new(dial: Dial, role: &'static str, name: String, patience: Duration) -> Self {
-        Self { link: Link::new(dial, role), name, patience }
+        Self { link: Link::new(dial, role), name, patience, stored_at: Instant::now(), failure: None }
+    }
+
+    /// What is wrong, once nothing has been stored for `time`.
+    pub fn trouble(&self, time: Duration) -> Option<String> {
+        let failure = || self.failure.clone().unwrap_or_else(|| format!("the bucket `{}` takes no write", self.name));
+        (self.stored_at.elapsed() > time).then(failure)
     }
 
     /// One try at a change. If the roll was stored, returns what `revise` did and the time that it was given.
@@ -30,18 +38,23 @@ impl Bucket {
                 async move { KeyValue::open(&dial, &name, "roll").await }.boxed()
             };
             let _ = poll_fn(|cx| self.link.poll(cx, connect)).await;
+            self.failure = self.link.trouble().or(self.failure.take());
             return None;
         };
         let slow = |_| Err(LinkError::Down("JetStream does not answer in time".into()));
         match timeout(self.patience, attempt(store, revise)).await.unwrap_or_else(slow) {
-            Ok(Some(stored)) => return Some(stored),
+            Ok(Some(stored)) => {
+                (self.stored_at, self.failure) = (Instant::now(), None);
+                return Some(stored);
+            }
             Ok(None) => sleep(Duration::from_millis(fastrand::u64(..20))).await,
             Err(error) => {
                 poll_fn(|cx| {
                     self.link.fail(cx, error.clone());
                     Poll::Ready(())
                 })
-                .await
+                .await;
+                self.failure = self.link.trouble();
             }
         }
         None

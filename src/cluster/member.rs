@@ -11,28 +11,35 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use super::roll::{Names, Roll, Seat};
-use crate::service::Standing;
+use crate::service::{Assignment, Standing};
 
 type Beats = BTreeMap<String, u64>;
 
 /// The share of a lease for which a beat lets its writer publish. The rest is margin.
 const TENURE: f64 = 0.9;
+/// Above any that can be configured.
+const LONGEST_LEASE: Duration = Duration::from_secs(3600);
 
-/// Each other relay's beat in one bucket, and when that was first seen.
+/// Each other relay's beat in one bucket, and when that goes stale.
 #[derive(Default)]
 struct Sightings(BTreeMap<String, (u64, Instant)>);
 
 impl Sightings {
     fn observe(&mut self, roll: &Roll, now: Instant) {
-        let sighting = |name: &String, beat| self.0.get(name).copied().filter(|(seen, _)| *seen == beat);
-        let seats = roll.relays.iter();
-        self.0 =
-            seats.map(|(name, seat)| (name.clone(), sighting(name, seat.beat).unwrap_or((seat.beat, now)))).collect();
+        let sighting = |(name, seat): (&String, &Seat)| {
+            let earlier = self.0.get(name).copied().filter(|(beat, _)| *beat == seat.beat);
+            (name.clone(), earlier.unwrap_or((seat.beat, now + seat.lease.min(LONGEST_LEASE))))
+        };
+        self.0 = roll.relays.iter().map(sighting).collect();
     }
 
-    fn stale(&self, lease: Duration, now: Instant) -> Beats {
-        let stale = self.0.iter().filter(|(_, (_, since))| now - *since >= lease);
+    fn stale(&self, now: Instant) -> Beats {
+        let stale = self.0.iter().filter(|(_, (_, end))| *end <= now);
         stale.map(|(name, (beat, _))| (name.clone(), *beat)).collect()
+    }
+
+    fn is_fresh(&self, name: &str, now: Instant) -> bool {
+        self.0.get(name).is_some_and(|(_, end)| now < *end)
     }
 }
 
@@ -53,6 +60,8 @@ pub(super) struct Member {
     roll_renewed: Option<Instant>,
     /// The last beat stored in either bucket.
     renewed: Option<Instant>,
+    /// After the roll has been lost, until when the others may still be putting their seats back.
+    claims_after: Option<Instant>,
     /// Held, but being stopped for another relay to take.
     yielding: Names,
 }
@@ -60,7 +69,17 @@ pub(super) struct Member {
 impl Member {
     pub fn new(name: String, lease: Duration) -> Self {
         let (in_roll, in_reserve, expired, yielding) = Default::default();
-        Self { name, lease, in_roll, in_reserve, expired, roll_renewed: None, renewed: None, yielding }
+        Self {
+            name,
+            lease,
+            in_roll,
+            in_reserve,
+            expired,
+            roll_renewed: None,
+            renewed: None,
+            claims_after: None,
+            yielding,
+        }
     }
 
     /// Whether it comes first by name, which picks one relay for chores.
@@ -77,26 +96,47 @@ impl Member {
         cut_off
     }
 
-    pub fn leave(&self, roll: &mut Roll) {
+    pub fn leave(&mut self, roll: &mut Roll, standing: Standing, now: Instant) {
+        self.revise(roll, standing, now);
         roll.relays.remove(&self.name);
     }
 
-    /// Renews this relay's seat, and returns what it may run once the roll is stored.
-    pub fn revise(&mut self, roll: &mut Roll, standing: Standing, now: Instant) -> Names {
-        let Standing { offers, running, pinned } = standing;
-        let mut holds = roll.relays.remove(&self.name).unwrap_or_default().holds;
+    /// Renews this relay's seat, and returns what holds once the roll is stored.
+    pub fn revise(&mut self, roll: &mut Roll, standing: Standing, now: Instant) -> Assignment {
+        let Standing { offers, running, pinned, paused } = standing;
+        let mut holds = match roll.relays.remove(&self.name) {
+            Some(seat) => seat.holds,
+            // Nobody is struck off within their tenure, so the bucket has been emptied.
+            None if self.is_in_tenure(self.renewed, now) => {
+                self.claims_after = Some(now + self.lease);
+                let holders = roll.holders();
+                running.iter().filter(|service| !holders.contains_key(*service)).cloned().collect()
+            }
+            None => Names::new(),
+        };
         roll.relays.retain(|name, seat| self.expired.get(name) != Some(&seat.beat));
         self.in_roll.observe(roll, now);
+        let is_here = |service: &String| holds.contains(service) && running.contains(service);
+        roll.paused.retain(|service, _| !is_here(service));
+        roll.paused.extend(paused.into_iter().filter(|(service, _)| is_here(service)));
         // A service is given up only once it has stopped here.
         holds.retain(|service| {
             running.contains(service) || (offers.contains(service) && !self.yielding.contains(service))
         });
-        roll.relays.insert(self.name.clone(), Seat { beat: fastrand::u64(..), offers, holds, pinned });
-        let (claims, yielding) = roll.fair_moves(&self.name);
+        roll.relays.insert(self.name.clone(), Seat { offers, holds, pinned, ..self.new_beat() });
+        let (claims, yielding) = match self.claims_after.is_some_and(|after| now < after) {
+            true => Default::default(),
+            false => roll.fair_moves(&self.name),
+        };
         self.yielding = yielding;
-        let own = roll.relays.entry(self.name.clone()).or_default();
-        own.holds.extend(claims);
-        own.holds.intersection(&own.offers).filter(|service| !self.yielding.contains(*service)).cloned().collect()
+        let seat = roll.relays.entry(self.name.clone()).or_default();
+        seat.holds.extend(claims);
+        let own = &(&seat.holds & &seat.offers) - &self.yielding;
+        let mut holders = roll.holders();
+        holders.retain(|_, name| {
+            *name == self.name || self.in_roll.is_fresh(name, now) || self.in_reserve.is_fresh(name, now)
+        });
+        Assignment { own, holders, paused: roll.paused.clone() }
     }
 
     /// The roll that was revised at `began` has been stored. Returns until when that lets this relay publish.
@@ -106,15 +146,14 @@ impl Member {
     }
 
     pub fn revise_reserve(&mut self, reserve: &mut Roll, now: Instant) -> ReserveEntry {
-        let may_join = self.roll_renewed.is_some_and(|renewed| now < renewed + self.lease.mul_f64(TENURE));
-        let is_seated = reserve.relays.remove(&self.name).is_some() || may_join;
+        let is_seated = reserve.relays.remove(&self.name).is_some() || self.is_in_tenure(self.roll_renewed, now);
         self.in_reserve.observe(reserve, now);
-        let stale = self.in_reserve.stale(self.lease, now);
+        let stale = self.in_reserve.stale(now);
         reserve.relays.retain(|name, _| !stale.contains_key(name));
-        let mut expired = self.in_roll.stale(self.lease, now);
+        let mut expired = self.in_roll.stale(now);
         expired.retain(|name, _| !reserve.relays.contains_key(name));
         if is_seated {
-            reserve.relays.insert(self.name.clone(), Seat { beat: fastrand::u64(..), ..Seat::default() });
+            reserve.relays.insert(self.name.clone(), self.new_beat());
         }
         ReserveEntry { began: is_seated.then_some(now), expired }
     }
@@ -123,6 +162,14 @@ impl Member {
     pub fn reserve_stored(&mut self, entry: ReserveEntry) -> Option<Instant> {
         self.expired = entry.expired;
         entry.began.map(|began| self.renew(began))
+    }
+
+    fn new_beat(&self) -> Seat {
+        Seat { beat: fastrand::u64(..), lease: self.lease, ..Seat::default() }
+    }
+
+    fn is_in_tenure(&self, renewed: Option<Instant>, now: Instant) -> bool {
+        renewed.is_some_and(|renewed| now < renewed + self.lease.mul_f64(TENURE))
     }
 
     fn renew(&mut self, began: Instant) -> Instant {

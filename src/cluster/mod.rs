@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
-use tracing::info;
+use tracing::{info, warn};
 
 use crate::config::Cluster;
 use crate::connector::safe_name;
@@ -35,6 +35,8 @@ struct Shared {
     /// Known only to the relay that keeps the leaders apart.
     roll_leader: Mutex<Option<String>>,
     takeover_due: Notify,
+    /// For each bucket, why it has taken no write for longer than an election explains.
+    troubles: Mutex<[Option<String>; 2]>,
 }
 
 impl Membership {
@@ -54,6 +56,7 @@ impl Membership {
                 lease: cluster.lease,
                 roll_leader: Mutex::default(),
                 takeover_due: Notify::new(),
+                troubles: Mutex::default(),
             },
         }
     }
@@ -66,7 +69,8 @@ impl Membership {
     /// Frees this relay's services at once. They must have stopped.
     pub async fn leave(&mut self) {
         let Self { shared, roll, .. } = self;
-        let leaving = async { while roll.change(|roll, _| shared.member.lock().leave(roll)).await.is_none() {} };
+        let leave = |roll: &mut _, now| shared.member.lock().leave(roll, shared.relay.standing(), now);
+        let leaving = async { while roll.change(leave).await.is_none() {} };
         let _ = timeout(shared.lease, leaving).await;
     }
 }
@@ -74,12 +78,10 @@ impl Membership {
 impl Shared {
     async fn keep_roll(&self, bucket: &mut Bucket) {
         loop {
-            let stored = bucket
-                .change(|roll, now| (self.member.lock().revise(roll, self.relay.standing(), now), roll.holders()))
-                .await;
-            self.notice_lapse();
-            let Some(((own, holders), began)) = stored else { continue };
-            self.relay.assign(own, holders);
+            let stored = bucket.change(|roll, now| self.member.lock().revise(roll, self.relay.standing(), now)).await;
+            self.take_stock(0, bucket);
+            let Some((assignment, began)) = stored else { continue };
+            self.relay.assign(assignment);
             self.relay.tenure().extend(self.member.lock().roll_stored(began));
             let is_first = self.member.lock().is_first();
             *self.roll_leader.lock() = if is_first { bucket.leader().await } else { None };
@@ -90,9 +92,10 @@ impl Shared {
     async fn keep_reserve(&self, bucket: &mut Bucket) {
         loop {
             let stored = bucket.change(|reserve, now| self.member.lock().revise_reserve(reserve, now)).await;
-            self.notice_lapse();
+            self.take_stock(1, bucket);
             let Some((entry, _)) = stored else { continue };
-            if !entry.expired.is_empty() {
+            for name in entry.expired.keys() {
+                warn!("cluster: relay {name} has not renewed its lease, so its services pass on");
                 self.takeover_due.notify_one();
             }
             self.member.lock().reserve_stored(entry).into_iter().for_each(|end| self.relay.tenure().extend(end));
@@ -108,9 +111,12 @@ impl Shared {
         (self.lease / 8).mul_f64(0.75 + fastrand::f64() / 2.0)
     }
 
-    fn notice_lapse(&self) {
+    fn take_stock(&self, index: usize, bucket: &Bucket) {
         if self.member.lock().forget_if_cut_off(Instant::now()) {
-            self.relay.assign(Default::default(), Default::default());
+            self.relay.assign(Default::default());
         }
+        let mut troubles = self.troubles.lock();
+        troubles[index] = bucket.trouble(self.lease * 5);
+        self.relay.set_cluster_trouble(troubles.iter().flatten().next().cloned());
     }
 }

@@ -1,6 +1,9 @@
 //! The roll: who is in the cluster and what each runs. It is one value, changed only by compare-and-set.
 
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
+
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
@@ -12,12 +15,16 @@ const FORMAT: u32 = 1;
 pub(super) struct Roll {
     format: u32,
     pub relays: BTreeMap<String, Seat>,
+    /// The services that have been paused or resumed at run time. That moves with them.
+    pub paused: BTreeMap<String, bool>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(super) struct Seat {
     /// Differs at every renewal.
     pub beat: u64,
+    /// Its own lease, which may differ from the others' while a change is rolled out.
+    pub lease: Duration,
     /// The services in its configuration.
     pub offers: Names,
     pub holds: Names,
@@ -58,17 +65,18 @@ impl Roll {
             loads.insert(relay, load + 1);
             claims.extend((relay == own).then(|| service.clone()));
         }
-        while let Some((service, from, to)) =
-            self.relays.iter().filter(|(name, _)| Some(&loads[name]) == loads.values().max()).find_map(
-                |(from, seat)| {
-                    let mut movable =
-                        seat.holds.difference(&seat.pinned).filter(|service| from != own || !yields.contains(*service));
-                    movable.find_map(|service| {
-                        Some((service, from, lightest(&loads, service).filter(|(load, _)| load + 2 <= loads[from])?.1))
-                    })
-                },
-            )
-        {
+        let mut movable: Vec<(&String, Vec<&String>)> =
+            self.relays.iter().map(|(name, seat)| (name, seat.holds.difference(&seat.pinned).collect())).collect();
+        loop {
+            movable.sort_by_key(|(name, _)| (Reverse(loads[name]), *name));
+            let next = movable.iter_mut().find_map(|(from, services)| {
+                let is_worthwhile = |(load, _): &(usize, &String)| load + 2 <= loads[from];
+                let mut takers =
+                    services.iter().map(|service| lightest(&loads, service).filter(is_worthwhile)).enumerate();
+                let (at, (_, to)) = takers.find_map(|(at, taker)| Some((at, taker?)))?;
+                Some((*from, services.remove(at), to))
+            });
+            let Some((from, service, to)) = next else { break };
             loads.entry(from).and_modify(|load| *load -= 1);
             loads.entry(to).and_modify(|load| *load += 1);
             yields.extend((from == own).then(|| service.clone()));

@@ -216,6 +216,15 @@ impl Dial {
         &self.endpoint.urls[self.attempt % self.endpoint.urls.len()]
     }
 
+    /// The one server that this attempt goes to, in words.
+    pub fn server(&self) -> String {
+        if self.endpoint.urls.len() > 1 {
+            self.url().as_str().trim_end_matches('/').into()
+        } else {
+            self.endpoint.to_string()
+        }
+    }
+
     pub(super) fn port(&self) -> u16 {
         port(self.endpoint.kind, self.url())
     }

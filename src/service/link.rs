@@ -11,6 +11,8 @@ use tracing::{info, warn};
 
 use crate::connector::{Dial, LinkError, Linked};
 
+/// The log target of lines that end a warning, and so repeat as often as it does.
+pub const RECOVERIES: &str = module_path!();
 const SHORTEST_PAUSE: Duration = Duration::from_millis(20);
 /// A link that lasts this long has ended the outage before it.
 const STABLE: Duration = Duration::from_secs(1);
@@ -75,7 +77,7 @@ impl<T> Link<T> {
         match std::task::ready!(attempt.poll_unpin(cx)) {
             Ok(link) => {
                 if self.error.take().is_some() {
-                    info!("{}: {} {} is connected", self.dial.user, self.role, self.dial.endpoint);
+                    info!("{}: {} {} is connected", self.dial.user, self.role, self.dial.server());
                 }
                 self.connects += 1;
                 self.phase = Phase::Up(link, Instant::now());
@@ -94,7 +96,7 @@ impl<T> Link<T> {
             self.outage_began = Instant::now();
         }
         if self.error.as_ref().is_none_or(|last| last.to_string() != error.to_string()) {
-            warn!("{}: {} {}: {error}; trying again", self.dial.user, self.role, self.dial.endpoint);
+            warn!("{}: {} {}: {error}; trying again", self.dial.user, self.role, self.dial.server());
         }
         let pause = (self.outage_began.elapsed() / 4).max(SHORTEST_PAUSE).min(self.dial.endpoint.longest_pause);
         self.dial.attempt += 1;

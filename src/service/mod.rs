@@ -22,8 +22,8 @@ mod tenure;
 mod why;
 
 pub use leases::{Lease, LeaseRequest};
-pub use link::Link;
-pub use relay::{ControlError, Relay, Standing};
+pub use link::{Link, RECOVERIES};
+pub use relay::{Assignment, ControlError, Relay, Standing};
 pub use report::{
     AsideAction, AsideOutcome, Explanation, FIRST_VALUE_BUCKETS, Finding, ServiceReport, State, TargetReport,
 };

@@ -37,12 +37,25 @@ pub enum ControlError {
 /// What a cluster needs to know of one relay's services.
 #[derive(Default)]
 pub struct Standing {
-    /// Those in its configuration.
+    /// Those in its configuration, unless it is stopping.
     pub offers: BTreeSet<String>,
     /// Those that are assigned here, or have not finished stopping.
     pub running: BTreeSet<String>,
-    /// Those that should not be moved to even out the load: paused here, or with a spool here.
+    /// Those with a spool here, which should not be moved to even out the load.
     pub pinned: BTreeSet<String>,
+    /// Those that have been paused or resumed at run time, against their configuration.
+    pub paused: BTreeMap<String, bool>,
+}
+
+/// What a cluster has decided.
+#[derive(Default)]
+pub struct Assignment {
+    /// The services that this relay is to run.
+    pub own: BTreeSet<String>,
+    /// Who runs each service, as far as is known.
+    pub holders: BTreeMap<String, String>,
+    /// As in [`Standing`], for every relay's services.
+    pub paused: BTreeMap<String, bool>,
 }
 
 struct Running {
@@ -64,8 +77,10 @@ struct Entry {
 #[derive(Default)]
 struct Wishes {
     entries: BTreeMap<String, Entry>,
-    /// In a cluster: the services that this relay is to run, and who runs the others.
-    assignment: Option<(BTreeSet<String>, BTreeMap<String, String>)>,
+    /// `None` outside a cluster.
+    assignment: Option<Assignment>,
+    /// Why the cluster could not move a service now.
+    cluster_trouble: Option<String>,
     closing: bool,
 }
 
@@ -81,7 +96,7 @@ pub struct Relay {
 
 impl Wishes {
     fn is_assigned(&self, name: &str) -> bool {
-        self.assignment.as_ref().is_none_or(|(own, _)| own.contains(name))
+        self.assignment.as_ref().is_none_or(|assignment| assignment.own.contains(name))
     }
 
     /// How to stop a running service, if it must stop.
@@ -105,11 +120,15 @@ impl Wishes {
     /// Why a service is not running here, if it is not meant to be.
     fn absence(&self, entry: &Entry) -> Option<(State, String)> {
         let name = &entry.plan.name;
-        match self.assignment.as_ref().filter(|_| !self.is_assigned(name)).map(|(_, holders)| holders.get(name)) {
+        match self
+            .assignment
+            .as_ref()
+            .filter(|_| !self.is_assigned(name))
+            .map(|assignment| assignment.holders.get(name))
+        {
             Some(Some(holder)) => Some((State::Standby, format!("the service runs on relay {holder}"))),
-            _ if entry.paused => Some((State::Paused, "the service is paused".into())),
             Some(None) => Some((State::Down, "no relay of the cluster is known to run the service".into())),
-            None => None,
+            None => entry.paused.then(|| (State::Paused, "the service is paused".into())),
         }
     }
 }
@@ -193,6 +212,7 @@ impl Relay {
         {
             let mut wishes = self.wishes.lock();
             let absence = wishes.entries.get(name).and_then(|entry| wishes.absence(entry));
+            let is_assigned = wishes.is_assigned(name);
             let entry = wishes
                 .entries
                 .get_mut(name)
@@ -203,8 +223,8 @@ impl Relay {
                         "`global.framework.mode` is STATIC, which forbids changes".into(),
                     ));
                 }
-                Some((State::Standby, elsewhere)) => {
-                    return Err(ControlError::Conflict(format!("{elsewhere}; ask that one")));
+                Some((_, elsewhere)) if !is_assigned => {
+                    return Err(ControlError::Conflict(format!("{elsewhere}; ask the relay that runs it")));
                 }
                 _ => entry.paused = paused,
             }
@@ -328,17 +348,33 @@ impl Relay {
 
     pub fn standing(&self) -> Standing {
         let (running, wishes) = (self.running.lock(), self.wishes.lock());
-        let is_pinned = |(name, entry): &(&String, &Entry)| entry.paused || self.shared.spooling.contains(*name);
-        let pinned = wishes.entries.iter().filter(is_pinned).map(|(name, _)| name.clone()).collect();
+        let overridden = wishes.entries.iter().filter(|(_, entry)| entry.paused != entry.plan.paused);
         Standing {
-            offers: wishes.entries.keys().cloned().collect(),
-            running: running.keys().chain(wishes.assignment.iter().flat_map(|(own, _)| own)).cloned().collect(),
-            pinned,
+            offers: wishes.entries.keys().filter(|_| !wishes.closing).cloned().collect(),
+            running: running.keys().chain(wishes.assignment.iter().flat_map(|now| &now.own)).cloned().collect(),
+            pinned: wishes.entries.keys().filter(|name| self.shared.spooling.contains(*name)).cloned().collect(),
+            paused: overridden.map(|(name, entry)| (name.clone(), entry.paused)).collect(),
         }
     }
 
     /// Takes effect at the next [`Self::maintain`].
-    pub fn assign(&self, own: BTreeSet<String>, holders: BTreeMap<String, String>) {
-        self.wishes.lock().assignment = Some((own, holders));
+    pub fn assign(&self, assignment: Assignment) {
+        let wishes = &mut *self.wishes.lock();
+        let before = wishes.assignment.take().unwrap_or_default().own;
+        for (verb, names) in [("takes on", &assignment.own - &before), ("gives up", &before - &assignment.own)] {
+            if !names.is_empty() {
+                info!("cluster: this relay {verb} {}", Vec::from_iter(names).join(", "));
+            }
+        }
+        for name in assignment.own.difference(&before) {
+            if let Some(entry) = wishes.entries.get_mut(name) {
+                entry.paused = assignment.paused.get(name).copied().unwrap_or(entry.plan.paused);
+            }
+        }
+        wishes.assignment = Some(assignment);
+    }
+
+    pub fn set_cluster_trouble(&self, trouble: Option<String>) {
+        self.wishes.lock().cluster_trouble = trouble;
     }
 }

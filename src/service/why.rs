@@ -41,8 +41,8 @@ fn source_trouble(flow: &Flow) -> Option<String> {
 pub(super) fn troubles(flow: &Flow) -> Vec<String> {
     let targets = flow.targets.iter().filter_map(|target| target_trouble(target).or_else(|| demand_trouble(target)));
     let mut troubles: Vec<String> = source_trouble(flow).into_iter().chain(targets).collect();
-    if troubles.is_empty() && flow.is_blocked() {
-        troubles.push("blocked: there is no room for more held or set-aside messages".into());
+    if flow.is_blocked() && flow.targets.iter().all(|target| target.holds_up_source().is_none()) {
+        troubles.insert(0, "blocked: there is no room for more held or set-aside messages".into());
     }
     troubles
 }

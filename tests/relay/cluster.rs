@@ -96,6 +96,40 @@ async fn a_standby_takes_over_what_was_unacknowledged_and_a_resumed_relay_stands
     assert!(stopped.elapsed() < Duration::from_millis(2900), "{:?}", stopped.elapsed());
 }
 
+#[tokio::test]
+async fn a_pause_moves_with_its_service() {
+    let store = [Broker::with(Kind::Nats, "jetstream { store_dir: js }").await];
+    let config = clustered(bridge(store[0].config(), json!({"listen": "127.0.0.1:0"}), always("a")), &store);
+    let (mut first, second) = (Relay::ready(config.clone()).await, Relay::ready(config.clone()).await);
+    first.ask(&["pause", "s"]).await;
+    first.stop().await;
+    second.reports("it has the service, paused", |service| service["state"] == "paused").await;
+    second.logs("this relay takes on s").await;
+    second.ask(&["resume", "s"]).await;
+    second.reports("it streams", |service| service["state"] == "streaming").await;
+}
+
+#[tokio::test]
+async fn a_cluster_that_cannot_fail_over_says_so() {
+    let settings = "jetstream { store_dir: js }\nno_auth_user: u\naccounts { A { jetstream { max_streams: 2 }, users: [{user: u, password: p}] } }";
+    let store = [Broker::with(Kind::Nats, settings).await];
+    let config = clustered(bridge(store[0].config(), json!({"listen": "127.0.0.1:0"}), always("a")), &store);
+    let config = merged(config, json!({"global": {"application": {"cluster": {"leaseMs": 1500}}}}));
+    let (client, mut relay) = (async_nats::connect(store[0].url()).await.unwrap(), Relay::ready(config).await);
+    let ask = async |what: &str, body: &'static str| {
+        let reply = client.request(format!("$JS.API.STREAM.{what}"), body.into()).await.unwrap();
+        serde_json::from_slice::<Value>(&reply.payload).unwrap()
+    };
+    let names = until("both buckets exist", async || ask("NAMES", "").await, |names| names["total"] == 2).await;
+    relay.stop().await;
+    ask(&format!("DELETE.{}", names["streams"][1].as_str().unwrap()), "").await;
+    ask("CREATE.other", r#"{"name": "other"}"#).await;
+    relay.launch().await;
+    let service = relay.reports("it is degraded", |service| service["state"] == "degraded").await;
+    let reason = service["reasons"][0].as_str().unwrap();
+    assert!(reason.contains("no service can move") && reason.contains("maximum number of streams"), "{reason}");
+}
+
 /// Thirty services that read from a NATS cluster and write back to it, with a subscriber and a publisher.
 struct Fleet {
     nodes: Vec<Broker>,

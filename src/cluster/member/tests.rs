@@ -32,7 +32,11 @@ impl World {
     }
 
     fn join(&mut self, name: &str) {
-        let (member, assigned) = (Member::new(name.into(), LEASE), Names::new());
+        self.join_with(name, LEASE);
+    }
+
+    fn join_with(&mut self, name: &str, lease: Duration) {
+        let (member, assigned) = (Member::new(name.into(), lease), Names::new());
         self.relays.push(Relay { member, assigned, tenure: self.now, writing: [None, None] });
     }
 
@@ -47,7 +51,7 @@ impl World {
             let (mut value, offers) = (stored.clone(), (0..SERVICES).map(|n| format!("s{n}")).collect());
             let standing = Standing { offers, running: relay.assigned.clone(), ..Standing::default() };
             let outcome = match bucket {
-                ROLL => Outcome::Roll(relay.member.revise(&mut value, standing, self.now), self.now),
+                ROLL => Outcome::Roll(relay.member.revise(&mut value, standing, self.now).own, self.now),
                 _ => Outcome::Reserve(relay.member.revise_reserve(&mut value, self.now)),
             };
             return relay.writing[bucket] = Some((*revision, value, outcome));
@@ -107,10 +111,33 @@ fn either_bucket_keeps_the_services_running() {
 }
 
 #[test]
+fn a_roll_that_is_lost_is_put_back_as_it_was() {
+    let mut world = World::new();
+    ["a", "b"].into_iter().for_each(|name| world.join(name));
+    world.settle(&[ROLL, RESERVE]);
+    let before = world.buckets[ROLL].1.holders();
+    world.buckets[ROLL].1 = Roll::default();
+    assert_eq!(world.settle(&[ROLL, RESERVE]), [15, 15]);
+    assert_eq!(world.buckets[ROLL].1.holders(), before);
+}
+
+#[test]
+fn the_others_even_out_around_a_relay_whose_services_are_pinned() {
+    let names = |range: std::ops::Range<u8>| range.map(|n| n.to_string()).collect::<Names>();
+    let mut roll = Roll::default();
+    for (name, holds, pinned) in [("a", 0..6, 0..6), ("b", 6..12, 0..0), ("c", 0..0, 0..0)] {
+        let seat = Seat { offers: names(0..12), holds: names(holds), pinned: names(pinned), ..Seat::default() };
+        roll.relays.insert(name.into(), seat);
+    }
+    assert_eq!(["a", "b"].map(|name| roll.fair_moves(name).1.len()), [0, 3]);
+}
+
+#[test]
 fn no_service_runs_twice_whichever_links_stall_or_lose_replies() {
     for seed in 0..30 {
         let (mut world, mut random) = (World::new(), fastrand::Rng::with_seed(seed));
-        ["a", "b", "c"].into_iter().for_each(|name| world.join(name));
+        ["a", "b"].into_iter().for_each(|name| world.join(name));
+        world.join_with("c", LEASE * (1 + seed as u32 % 2));
         let mut stalled = [[false; 2]; 3];
         for _ in 0..2000 {
             world.now += LEASE.mul_f64(random.f64() / 30.0);

@@ -8,6 +8,7 @@ use crate::connector::endpoint::Purpose;
 use crate::connector::{Dial, LinkError, Linked};
 
 const STREAM_NOT_FOUND: u64 = 10059;
+const NO_METADATA_LEADER: u64 = 10008;
 const NO_MESSAGE: u64 = 10037;
 const WRONG_REVISION: u64 = 10071;
 const NOT_CLUSTERED: u64 = 10074;
@@ -41,6 +42,7 @@ impl KeyValue {
         let reply = self.call("MSG.GET", &json!({"last_by_subj": self.subject})).await?;
         match code(&reply) {
             Some(NO_MESSAGE) => Ok((Vec::new(), 0)),
+            Some(NO_METADATA_LEADER) => self.get_from_replica().await,
             Some(STREAM_NOT_FOUND) => self.create().await.map(|()| (Vec::new(), 0)),
             _ => {
                 let message = &checked(reply)?["message"];
@@ -48,6 +50,15 @@ impl KeyValue {
                 Ok((value, message["seq"].as_u64().unwrap_or(0)))
             }
         }
+    }
+
+    /// The bucket can be at work while the rest of JetStream is not. The value may be old, which `replace` then shows.
+    async fn get_from_replica(&mut self) -> Linked<(Vec<u8>, u64)> {
+        let subject = format!("$JS.API.DIRECT.GET.KV_{}.{}", self.bucket, self.subject);
+        let reply = self.session.exchange(&subject, b"", b"").await?;
+        let revision = reply.meta().headers.into_iter().find(|(name, _)| name == "Nats-Sequence");
+        let revision = revision.and_then(|(_, revision)| revision.parse().ok());
+        Ok((reply.payload.into(), revision.ok_or(LinkError::Down("JetStream has no leader".into()))?))
     }
 
     /// False if somebody else has written since `revision`.
@@ -75,11 +86,12 @@ impl KeyValue {
     async fn create(&mut self) -> Linked<()> {
         let mut config = json!({
             "name": format!("KV_{}", self.bucket),
-            "subjects": [format!("$KV.{}.>", self.bucket)],
+            "subjects": [self.subject],
             "max_msgs_per_subject": 1,
             "discard": "new",
             "allow_rollup_hdrs": true,
             "deny_delete": true,
+            "allow_direct": true,
             "num_replicas": 3,
         });
         let mut reply = self.call("CREATE", &config).await?;

@@ -133,13 +133,21 @@ impl Session {
         self.wire.put(&[digits.format(headers.len() + payload.len()).as_bytes(), b"\r\n", headers, payload, b"\r\n"]);
     }
 
-    /// A JetStream request. An `error` in the reply is the caller's to judge.
-    pub async fn request(&mut self, subject: &str, headers: &[u8], payload: &[u8]) -> Linked<Value> {
+    pub async fn exchange(&mut self, subject: &str, headers: &[u8], payload: &[u8]) -> Linked<Delivery> {
         self.requests += 1;
         let token = format!("r{}", self.requests);
         self.publish(subject.as_bytes(), Some(&token), headers, payload);
-        let absent = |_| LinkError::Down("JetStream does not answer; is it enabled for this account?".into());
-        serde_json::from_slice(&self.reply(&token).await?.payload).map_err(absent)
+        self.reply(&token).await
+    }
+
+    /// A JetStream request. An `error` in the reply is the caller's to judge.
+    pub async fn request(&mut self, subject: &str, headers: &[u8], payload: &[u8]) -> Linked<Value> {
+        let absent = |_| {
+            LinkError::Down(
+                "JetStream does not answer: it is between two leaders, or not enabled for this account".into(),
+            )
+        };
+        serde_json::from_slice(&self.exchange(subject, headers, payload).await?.payload).map_err(absent)
     }
 
     pub async fn reply(&mut self, token: &str) -> Linked<Delivery> {

@@ -55,7 +55,16 @@ impl Relay {
             }
             report
         };
-        self.ask(Command::Report, stand_in).await
+        let mut reports = self.ask(Command::Report, stand_in).await;
+        if let Some(trouble) = &self.wishes.lock().cluster_trouble {
+            for report in &mut reports {
+                report.reasons.push(format!("no service can move to another relay: {trouble}"));
+                if matches!(report.state, State::Idle | State::Streaming) {
+                    report.state = State::Degraded;
+                }
+            }
+        }
+        reports
     }
 
     pub async fn why(&self, topic: &str) -> Vec<Explanation> {
