@@ -50,13 +50,16 @@ struct Run {
 }
 
 impl Run {
+    #[inline]
     fn push(&mut self, item: Item) {
         self.bytes += item.weight();
         self.items.push_back(item);
     }
 
+    #[inline]
     fn pop(&mut self) -> Option<Item> {
-        self.items.pop_front().inspect(|item| self.bytes -= item.weight())
+        self.bytes -= self.items.front()?.weight();
+        self.items.pop_front()
     }
 }
 
@@ -64,7 +67,7 @@ pub struct Backlog {
     pub counters: Counters,
     limits: Limits,
     flight: Run,
-    retry: VecDeque<Item>,
+    retry: Run,
     loaded: Run,
     spool: Spool,
     fresh: Run,
@@ -103,6 +106,7 @@ impl Backlog {
         }
     }
 
+    #[inline]
     pub fn push(&mut self, mut item: Item) {
         self.counters.received += 1;
         if self.behind {
@@ -130,23 +134,51 @@ impl Backlog {
         true
     }
 
-    /// The next item to send. The caller hands it back with [`Self::sent`], or counts what became of it.
-    pub fn take(&mut self) -> Option<Item> {
+    /// The next item to send. The caller then calls [`Self::sent`], or takes it and counts what became of it.
+    #[inline]
+    pub fn peek(&mut self) -> Option<&Item> {
         if self.flight.items.len() >= MAX_FLIGHT || self.flight.bytes >= MAX_FLIGHT_BYTES {
             return None;
         }
-        loop {
-            let item = self.retry.pop_front().or_else(|| self.loaded.pop());
-            let item = item.or_else(|| if self.spool.unread() == 0 { self.fresh.pop() } else { None })?;
-            if self.newest.is_empty() || self.newest.get(&lane(&item)).is_none_or(|newest| *newest <= item.ordinal) {
-                return Some(item);
+        while !self.newest.is_empty() {
+            let (lane, ordinal) = self.due()?.items.front().map(|item| (lane(item), item.ordinal))?;
+            if self.newest.get(&lane).is_none_or(|newest| *newest <= ordinal) {
+                break;
             }
+            self.take();
             self.counters.count_drop(DropReason::Superseded, 1);
+        }
+        self.due()?.items.front()
+    }
+
+    /// Removes the item that [`Self::peek`] gave.
+    #[inline]
+    pub fn take(&mut self) -> Option<Item> {
+        self.due()?.pop()
+    }
+
+    /// The item that [`Self::peek`] gave is in flight.
+    #[inline]
+    pub fn sent(&mut self) {
+        if let Some(item) = self.take() {
+            self.flight.push(item);
         }
     }
 
-    pub fn sent(&mut self, item: Item) {
-        self.flight.push(item);
+    /// The target has confirmed the oldest `count` items in flight.
+    pub fn delivered(&mut self, count: usize) {
+        let count = count.min(self.in_flight());
+        for item in self.flight.items.range(..count) {
+            self.flight.bytes -= item.weight();
+            self.counters.delivered_bytes += item.message.payload.len() as u64;
+        }
+        self.counters.delivered += count as u64;
+        self.flight.items.drain(..count);
+    }
+
+    /// The items in flight, oldest first.
+    pub fn flight(&self) -> &VecDeque<Item> {
+        &self.flight.items
     }
 
     /// The oldest item in flight, which the target has now answered for. The caller counts it, or retries it.
@@ -156,13 +188,14 @@ impl Backlog {
 
     /// Sends the item again before anything newer. Nothing may be taken until the flight is empty.
     pub fn retry(&mut self, item: Item) {
-        self.retry.insert(self.retry.partition_point(|other| other.ordinal < item.ordinal), item);
+        self.retry.bytes += item.weight();
+        self.retry.items.insert(self.retry.items.partition_point(|other| other.ordinal < item.ordinal), item);
     }
 
     /// The link is gone, so whatever was in flight must be sent again.
     pub fn rewind(&mut self) {
-        self.retry.extend(std::mem::take(&mut self.flight).items);
-        self.retry.make_contiguous().sort_by_key(|item| item.ordinal);
+        std::mem::take(&mut self.flight).items.into_iter().for_each(|item| self.retry.push(item));
+        self.retry.items.make_contiguous().sort_by_key(|item| item.ordinal);
     }
 
     pub fn in_flight(&self) -> usize {
@@ -175,11 +208,15 @@ impl Backlog {
     }
 
     pub fn pending(&self) -> usize {
-        self.in_flight() + self.retry.len() + self.loaded.items.len() + self.spool.unread() + self.fresh.items.len()
+        self.in_flight()
+            + self.retry.items.len()
+            + self.loaded.items.len()
+            + self.spool.unread()
+            + self.fresh.items.len()
     }
 
     pub fn memory_bytes(&self) -> usize {
-        self.flight.bytes + self.loaded.bytes + self.fresh.bytes
+        self.flight.bytes + self.retry.bytes + self.loaded.bytes + self.fresh.bytes
     }
 
     pub fn disk_bytes(&self) -> u64 {
@@ -200,7 +237,7 @@ impl Backlog {
         if self.limits.when_full == WhenFull::DropOldest && self.behind && self.lacks_disk() {
             return None;
         }
-        [&self.flight.items, &self.retry, &self.fresh.items]
+        [&self.flight.items, &self.retry.items, &self.fresh.items]
             .into_iter()
             .filter_map(|items| unsaved(items, self.saved_to).next())
             .min_by_key(|item| item.ordinal)
@@ -236,7 +273,7 @@ impl Backlog {
         if self.spool.can_write(now) && (spill || !self.spool.is_tidy(self.floor())) {
             let room = if spill { self.limits.disk_bytes.saturating_sub(self.spool.bytes()) } else { 0 };
             let mut taken: Vec<_> =
-                unsaved(&self.flight.items, self.saved_to).chain(unsaved(&self.retry, self.saved_to)).collect();
+                unsaved(&self.flight.items, self.saved_to).chain(unsaved(&self.retry.items, self.saved_to)).collect();
             taken.sort_by_key(|item| item.ordinal);
             self.spool.write(
                 taken.into_iter().chain(&self.fresh.items),
@@ -260,12 +297,22 @@ impl Backlog {
         moved
     }
 
+    /// Where the next item to send is, unless it has yet to be read from disk.
+    #[inline]
+    fn due(&mut self) -> Option<&mut Run> {
+        match () {
+            () if !self.retry.items.is_empty() => Some(&mut self.retry),
+            () if !self.loaded.items.is_empty() => Some(&mut self.loaded),
+            () => (self.spool.unread() == 0).then_some(&mut self.fresh),
+        }
+    }
+
     fn set_behind(&mut self, behind: bool) {
         if !behind {
             self.newest.clear();
         } else if !self.behind && self.limits.skip_to_newest {
             // These came before it was known that they would have to wait.
-            let waiting = self.retry.iter().chain(&self.loaded.items).chain(&self.fresh.items);
+            let waiting = self.retry.items.iter().chain(&self.loaded.items).chain(&self.fresh.items);
             self.newest.extend(waiting.map(|item| (lane(item), item.ordinal)));
         }
         self.behind = behind;
@@ -296,7 +343,7 @@ impl Backlog {
     }
 
     fn oldest(&self) -> Option<(u64, u64)> {
-        let in_memory = [&self.flight.items, &self.retry, &self.loaded.items, &self.fresh.items];
+        let in_memory = [&self.flight.items, &self.retry.items, &self.loaded.items, &self.fresh.items];
         let fronts = in_memory.into_iter().filter_map(|items| items.front().map(|item| (item.ordinal, item.at)));
         fronts.chain(self.spool.first_unread().map(|header| (header.key, header.at))).min()
     }

@@ -21,7 +21,8 @@ static BATCH: Cell<Option<(usize, usize)>> = const { Cell::new(None) };
     static LOAD: Cell<Option<(Instant, usize, bool)>> = const { Cell::new(None) };
 }
 
-/// Confirmations trickle in like messages but add no load of their own, so they are recorded as no messages.
+/// A message counts once for each target. Confirmations trickle in like messages but add no load of their own, so they
+/// are recorded as none.
 pub fn record(messages: usize, bytes: usize) {
     let (before, bytes_before) = BATCH.get().unwrap_or_default();
     BATCH.set(Some((before + messages, bytes_before + bytes)));

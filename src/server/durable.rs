@@ -34,7 +34,7 @@ pub(super) async fn restore(store: &Store, topics: &mut Topics) {
             error!("stored topic {key} in {} cannot be read", store.directory().display());
             continue;
         };
-        let topic = topics.by_path.entry(path.clone()).or_default();
+        let (topic, _) = topics.by_path.entry(&path);
         let mut events: VecDeque<_> =
             events.into_iter().map(|(at, message)| (at, Update::new(path.clone(), message))).collect();
         (topic.latest, topic.owner, topic.properties) = (events.pop_back(), owner, properties);

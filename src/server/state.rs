@@ -150,7 +150,7 @@ impl State {
                 let patterns = readable(&client.rights, &selector)?;
                 let mut seen = HashSet::default();
                 let topics = patterns.iter().flat_map(|pattern| self.topics.matching(pattern));
-                for (_, topic) in topics.filter(|(path, _)| patterns.len() == 1 || seen.insert(*path)) {
+                for (_, topic) in topics.filter(|(path, _)| patterns.len() == 1 || seen.insert(path)) {
                     topic.events().for_each(|(_, update)| client.outbox.answer(Event::Update(update.clone())));
                 }
             }
@@ -220,7 +220,7 @@ impl State {
         }
     }
 
-    fn announce(&mut self, path: &str, outcome: Outcome) {
+    fn announce(&mut self, path: &Arc<str>, outcome: Outcome) {
         if let Some(update) = outcome.update {
             let mut uncached = Default::default();
             let (generation, audience) =
@@ -306,7 +306,7 @@ impl State {
             let (session, clients) = (watch.session, &self.clients);
             let notice = watch.review(pattern, || {
                 let Client { relay, owner, .. } = &clients[session];
-                let topic = pattern.as_path().and_then(|path| self.topics.by_path.get(path));
+                let topic = pattern.as_path().and_then(|path| self.topics.by_path.at(path));
                 let mut holders = self.subscribers.get(pattern).into_iter().flatten();
                 topic.is_none_or(|topic| owner.is_none() || topic.owner == *owner)
                     && holders.any(|holder| relay.is_empty() || clients[*holder].relay != *relay)

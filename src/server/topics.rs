@@ -1,13 +1,13 @@
 //! The topics: their values, who owns them, and what a write does to them.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::VecDeque;
 use std::sync::Arc;
 
 use foldhash::HashSet;
 
 use super::protocol::{Failure, Update};
 use super::{Persistence, Properties};
-use crate::topic::{Message, Pattern, Role, unix_millis};
+use crate::topic::{Message, Pattern, Role, Table, unix_millis};
 
 const MAX_TOPICS: usize = 10_000_000;
 
@@ -32,7 +32,7 @@ pub(super) struct Topic {
 
 #[derive(Default)]
 pub(super) struct Topics {
-    pub by_path: BTreeMap<Arc<str>, Topic>,
+    pub by_path: Table<Arc<str>, Topic>,
     /// `FULL` topics that differ from their stored copy.
     pub unsaved: HashSet<Arc<str>>,
     /// Where each `FULL` topic is in the store, and the next free key.
@@ -90,8 +90,8 @@ impl Topic {
 }
 
 impl Topics {
-    pub fn matching<'a>(&'a self, pattern: &'a Pattern) -> impl Iterator<Item = (&'a Arc<str>, &'a Topic)> {
-        pattern.cover().select(&self.by_path).filter(|(path, _)| pattern.matches(path))
+    pub fn matching<'a>(&'a self, pattern: &'a Pattern) -> impl Iterator<Item = &'a (Arc<str>, Topic)> {
+        self.by_path.select(pattern.cover()).filter(|(path, _)| pattern.matches(path))
     }
 
     /// The paths where `owner` holds the topic, or stands by for it, with properties that pass `test`.
@@ -109,14 +109,10 @@ impl Topics {
         owner: &Owner,
         properties: Properties,
     ) -> Result<Outcome, Failure> {
-        let count = self.by_path.len();
-        let (topic, is_new) = match self.by_path.get_mut(path) {
-            Some(topic) => (topic, false),
-            None if count >= MAX_TOPICS => {
-                return Err(Failure::new("limit", format!("the server holds its limit of {MAX_TOPICS} topics")));
-            }
-            None => (self.by_path.entry(path.clone()).or_default(), true),
-        };
+        if self.by_path.len() >= MAX_TOPICS && self.by_path.get(path).is_none() {
+            return Err(Failure::new("limit", format!("the server holds its limit of {MAX_TOPICS} topics")));
+        }
+        let (topic, is_new) = self.by_path.entry(path);
         let changes_hands = !is_new && topic.owner != *owner;
         if changes_hands && properties.yields {
             let standby = topic.standby.get_or_insert_default();

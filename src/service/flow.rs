@@ -239,7 +239,7 @@ impl Flow {
         }
         self.events = events;
         if self.messages_in > messages {
-            pace::record((self.messages_in - messages) as usize, (self.bytes_in - bytes) as usize);
+            pace::record((self.messages_in - messages) as usize * self.targets.len(), (self.bytes_in - bytes) as usize);
             self.intake.position += self.messages_in - messages;
             if self.intake.link.get().is_some_and(|source| source.awaits_acknowledgement()) {
                 self.origins.push_back((turn.batch, Origin::Source(self.intake.position)));

@@ -105,17 +105,18 @@ impl Outlet {
         let mut last = None;
         for event in events.drain(..) {
             match event {
-                SinkEvent::Confirmed(count) => (0..count).for_each(|_| last = self.land(None, turn)),
-                SinkEvent::Refused(refusal) => last = self.land(Some(refusal), turn),
+                SinkEvent::Confirmed(count) => {
+                    let newest = self.backlog.flight().get((count as usize).saturating_sub(1));
+                    last = newest
+                        .filter(|item| board.is_some() && item.message.role != Role::Removal)
+                        .map(|item| (item.address.clone(), item.at));
+                    self.confirm(count as usize, turn);
+                }
+                SinkEvent::Refused(refusal) => self.land(Some(refusal), turn),
                 SinkEvent::Denied { name, reason } => self.denied.push((name, reason)),
                 SinkEvent::Unheard => {
-                    if let Some((board, item)) =
-                        board.zip(last.as_ref().filter(|item| item.message.role != Role::Removal))
-                    {
-                        board.note_unheard(
-                            &item.address.path,
-                            Duration::from_millis(turn.millis.saturating_sub(item.at) + 1),
-                        );
+                    if let Some((board, (address, at))) = board.zip(last.take()) {
+                        board.note_unheard(&address.path, Duration::from_millis(turn.millis.saturating_sub(at) + 1));
                     }
                 }
                 SinkEvent::Leftover(path) => self.tidings.leftovers.push(path.into()),
@@ -146,7 +147,7 @@ impl Outlet {
             .filter(|_| self.pause.is_none() && (self.suspects == 0 || self.backlog.in_flight() == 0))
         {
             filled = !sink.has_room();
-            let Some(item) = (!filled).then(|| self.backlog.take()).flatten() else { break };
+            let Some(item) = (!filled).then(|| self.backlog.peek()).flatten() else { break };
             if self.inherited > 0 {
                 self.inherited -= 1;
                 self.tidings.leftovers.extend((item.message.role == Role::Value).then(|| item.address.path.clone()));
@@ -154,6 +155,7 @@ impl Outlet {
             let limit = self.plan.endpoint.max_message_bytes;
             let written = match () {
                 () if item.message.has_expired() => {
+                    self.backlog.take();
                     self.backlog.counters.count_drop(DropReason::Expired, 1);
                     continue;
                 }
@@ -162,8 +164,10 @@ impl Outlet {
                 () => sink.write(&item.address, &item.message),
             };
             match written {
-                Ok(()) => self.backlog.sent(item),
-                Err(refusal) => self.refused(item, refusal, turn),
+                Ok(()) => self.backlog.sent(),
+                Err(refusal) => {
+                    self.backlog.take().into_iter().for_each(|item| self.refused(item, refusal.clone(), turn))
+                }
             }
         }
         let Some(sink) = self.link.get_mut() else { return Ok(false) };
@@ -183,24 +187,31 @@ impl Outlet {
         Ok(filled && sink.has_room())
     }
 
-    /// The oldest message in flight has been answered for. Returns it if it was delivered.
-    fn land(&mut self, refusal: Option<Refusal>, turn: Turn) -> Option<Item> {
-        let item = self.backlog.land()?;
+    /// The oldest `count` messages in flight have been confirmed.
+    fn confirm(&mut self, count: usize, turn: Turn) {
+        if self.denied.is_empty() && self.refused_values.is_empty() {
+            (self.progressed, self.suspects) = (turn.now, self.suspects.saturating_sub(count));
+            self.backlog.delivered(count);
+        } else {
+            (0..count).for_each(|_| self.land(None, turn));
+        }
+    }
+
+    /// The oldest message in flight has been answered for.
+    fn land(&mut self, refusal: Option<Refusal>, turn: Turn) {
+        let Some(address) = self.backlog.flight().front().map(|item| item.address.clone()) else { return };
         (self.progressed, self.suspects) = (turn.now, self.suspects.saturating_sub(1));
-        let denial =
-            self.denied.iter().position(|(name, _)| *name == item.address.name).map(|at| self.denied.remove(at).1);
-        if let Some(refusal) = refusal.or(denial.map(Refusal::Permanent)) {
-            self.refused(item, refusal, turn);
-            return None;
+        let denial = self.denied.iter().position(|(name, _)| *name == address.name).map(|at| self.denied.remove(at).1);
+        let refusal = refusal.or(denial.map(Refusal::Permanent));
+        if refusal.is_none() && !self.refused_values.contains(&address.path) {
+            return self.backlog.delivered(1);
         }
-        // The refused value will be written over this newer one, so this one must follow it again.
-        if !self.refused_values.is_empty() && self.refused_values.contains(&item.address.path) {
-            self.backlog.retry(item);
-            return None;
+        let Some(item) = self.backlog.land() else { return };
+        match refusal {
+            Some(refusal) => self.refused(item, refusal, turn),
+            // The refused value will be written over this newer one, so this one must follow it again.
+            None => self.backlog.retry(item),
         }
-        self.backlog.counters.delivered += 1;
-        self.backlog.counters.delivered_bytes += item.message.payload.len() as u64;
-        Some(item)
     }
 
     fn refused(&mut self, mut item: Item, refusal: Refusal, turn: Turn) {
@@ -233,7 +244,7 @@ impl Outlet {
 
     fn fail(&mut self, cx: &mut Context<'_>, error: LinkError, turn: Turn) -> bool {
         match (&error, self.backlog.in_flight()) {
-            (LinkError::Poisoned(reason), 1) => drop(self.land(Some(Refusal::Permanent(reason.clone())), turn)),
+            (LinkError::Poisoned(reason), 1) => self.land(Some(Refusal::Permanent(reason.clone())), turn),
             (LinkError::Poisoned(_), in_flight) => self.suspects = in_flight,
             _ => {}
         }

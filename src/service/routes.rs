@@ -2,7 +2,6 @@
 //!
 //! A topic with a current value or a copy is *kept*. The others are only a cache, which is emptied when it is full.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use foldhash::HashMap;
@@ -11,7 +10,7 @@ use slab::Slab;
 use super::target::Target;
 use crate::delivery::DropReason;
 use crate::demand::{Subscriptions, Tag};
-use crate::topic::{Address, Filter, Message, Naming};
+use crate::topic::{Address, Filter, Message, Naming, Table};
 
 const MAX_CACHED: usize = 1 << 17;
 
@@ -50,7 +49,7 @@ pub(super) struct Routes {
     naming: Naming,
     topics: Slab<Topic>,
     by_name: HashMap<Arc<[u8]>, usize>,
-    kept: BTreeMap<Arc<str>, usize>,
+    kept: Table<Arc<str>, usize>,
     generation: u64,
     /// The source has resumed an earlier run's subscriptions, so a target whose demand is not yet known takes all.
     pub resumed: bool,
@@ -75,7 +74,7 @@ impl Routes {
             naming,
             topics: Slab::new(),
             by_name: HashMap::default(),
-            kept: BTreeMap::new(),
+            kept: Table::default(),
             generation: 1,
             resumed: false,
         }
@@ -139,18 +138,18 @@ impl Routes {
         let topic = &mut self.topics[id];
         let is_kept = topic.current.is_some() || topic.routes.iter().any(|route| route.has_copy);
         match (std::mem::replace(&mut topic.is_kept, is_kept), is_kept) {
-            (false, true) => _ = self.kept.insert(topic.path.clone(), id),
+            (false, true) => *self.kept.entry(&topic.path).0 = id,
             (true, false) => _ = self.kept.remove(&topic.path),
             _ => {}
         }
     }
 
     pub fn kept_in(&self, filter: &Filter) -> Vec<usize> {
-        filter.select(&self.kept).map(|(_, id)| *id).collect()
+        self.kept.select(filter).map(|(_, id)| *id).collect()
     }
 
     pub fn all_kept(&self) -> Vec<usize> {
-        self.kept.values().copied().collect()
+        self.kept.iter().map(|(_, id)| *id).collect()
     }
 
     pub fn by_path(&self, path: &str) -> Option<&Topic> {

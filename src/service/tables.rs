@@ -224,13 +224,9 @@ impl Tables {
     pub fn release(&mut self, now: Instant) -> Option<(TableId, Arc<Address>, Outputs)> {
         self.busy.iter().find_map(|id| {
             let table = self.tables.get_mut(id).filter(|table| table.usable().is_some())?;
-            let item = table.held.take()?;
-            let Some(outputs) = table.convert(id, !self.settings.use_cache, &item.message, item.at, now) else {
-                table.held.retry(item);
-                return None;
-            };
-            let address = item.address.clone();
-            table.held.sent(item);
+            let Item { address, message, at, .. } = table.held.peek()?.clone();
+            let outputs = table.convert(id, !self.settings.use_cache, &message, at, now)?;
+            table.held.sent();
             Some((id.clone(), address, outputs))
         })
     }

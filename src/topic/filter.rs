@@ -1,7 +1,7 @@
 //! The wildcard algebra that every kind of server shares: literal levels, any-one-level, and an open end.
 
 use std::borrow::Cow;
-use std::collections::BTreeMap;
+
 use std::fmt;
 use std::sync::Arc;
 
@@ -146,28 +146,6 @@ impl Filter {
         }
         let parent = Self::new(self.levels().take(Self::WILD_LEVELS - 1), false);
         vec![Self::new(parent.levels().chain([None]), true), parent]
-    }
-
-    /// The entries of a map of paths that this filter matches.
-    pub fn select<'a, V>(&'a self, map: &'a BTreeMap<Arc<str>, V>) -> impl Iterator<Item = (&'a Arc<str>, &'a V)> {
-        self.candidates(map).filter(|(path, _)| self.matches(path))
-    }
-
-    /// The entries whose key could match, found without walking siblings that merely share the spelling.
-    pub(super) fn candidates<'a, V>(
-        &'a self,
-        map: &'a BTreeMap<Arc<str>, V>,
-    ) -> Box<dyn Iterator<Item = (&'a Arc<str>, &'a V)> + 'a> {
-        if self.shape.wild != 0 {
-            return Box::new(path::starting_with(map, self.prefix()));
-        }
-        let itself = map.get_key_value(&self.text).into_iter();
-        if !self.is_open() {
-            return Box::new(itself);
-        }
-        // `0` is the character after `/`, so this range holds exactly the descendants.
-        let below = Arc::<str>::from(format!("{}/", self.text))..Arc::<str>::from(format!("{}0", self.text));
-        Box::new(itself.chain(map.range(below)))
     }
 }
 

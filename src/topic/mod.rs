@@ -9,6 +9,7 @@ mod naming;
 pub mod path;
 mod pattern;
 mod selector;
+mod table;
 
 pub use filter::{Filter, Level};
 pub use index::Index;
@@ -17,3 +18,4 @@ pub use message::{Address, Message, Meta, Role, TopicType, VIA_HEADER, unix_mill
 pub use naming::Naming;
 pub use pattern::Pattern;
 pub use selector::Selector;
+pub use table::Table;

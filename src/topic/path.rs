@@ -1,9 +1,5 @@
 //! What counts as a topic path: levels joined by `/`. A level may be empty, as in MQTT.
 
-use std::collections::BTreeMap;
-use std::ops::Bound;
-use std::sync::Arc;
-
 pub const MAX_BYTES: usize = 65_535;
 pub const MAX_LEVELS: usize = 256;
 
@@ -22,12 +18,4 @@ pub fn check(path: &str) -> Result<(), String> {
 /// Whether the path belongs to a server's own housekeeping, such as `$SYS`, `$JS` or `_INBOX`.
 pub fn is_system(path: &str) -> bool {
     path.starts_with('$') || matches!(path.split('/').next(), Some("_INBOX" | "_GR_" | "_R_"))
-}
-
-/// The entries whose key starts with `prefix`, without visiting the others.
-pub fn starting_with<'a, V>(
-    map: &'a BTreeMap<Arc<str>, V>,
-    prefix: &'a str,
-) -> impl Iterator<Item = (&'a Arc<str>, &'a V)> {
-    map.range::<str, _>((Bound::Included(prefix), Bound::Unbounded)).take_while(move |(key, _)| key.starts_with(prefix))
 }
