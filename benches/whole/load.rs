@@ -167,8 +167,6 @@ impl Load {
         tokio::time::timeout(self.time + DEADLINE, flowing).await.expect("every message arrives");
         let (seconds, cpu) = (began.elapsed().as_secs_f64(), measured.cpu() - cpu);
         ticker.into_iter().for_each(|ticker| ticker.join().unwrap());
-        // A new connection can stall once on a delayed ACK, which says nothing of steady flow.
-        latencies.drain(..latencies.len() / 10);
         latencies.sort_unstable();
         let p99 = latencies.get(latencies.len() * 99 / 100).map_or(0.0, |micros| *micros as f64);
         if readers.is_empty() {

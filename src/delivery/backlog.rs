@@ -17,6 +17,8 @@ use crate::store::Store;
 use crate::topic::{Naming, Role};
 
 const MAX_FLIGHT: usize = 16_384;
+/// Few enough that the items in flight are still in the processor's cache when they are confirmed.
+const HEAVY_FLIGHT: usize = 1024;
 const MAX_FLIGHT_BYTES: usize = 4 << 20;
 /// The most that one write to the spool holds, and so how far memory may run past its limit while the disk keeps up.
 const WRITE_BYTES: usize = 4 << 20;
@@ -50,7 +52,7 @@ struct Run {
 }
 
 impl Run {
-    #[inline]
+    #[inline(always)]
     fn push(&mut self, item: Item) {
         self.bytes += item.weight();
         self.items.push_back(item);
@@ -106,18 +108,24 @@ impl Backlog {
         }
     }
 
-    #[inline]
-    pub fn push(&mut self, mut item: Item) {
+    #[inline(always)]
+    pub fn push(&mut self, item: Item) {
         self.counters.received += 1;
-        if self.behind {
-            item.message = item.message.detached();
-            if self.limits.skip_to_newest && self.supersede(&item) {
-                return self.counters.count_drop(DropReason::Superseded, 1);
-            }
+        if self.behind { self.push_waiting(item) } else { self.append(item) }
+    }
+
+    fn push_waiting(&mut self, mut item: Item) {
+        item.message = item.message.detached();
+        if self.limits.skip_to_newest && self.supersede(&item) {
+            return self.counters.count_drop(DropReason::Superseded, 1);
         }
-        item.ordinal = self.next;
+        self.append(item);
+    }
+
+    #[inline(always)]
+    fn append(&mut self, item: Item) {
+        self.fresh.push(Item { ordinal: self.next, ..item });
         self.next += 1;
-        self.fresh.push(item);
     }
 
     /// Puts the message in the place of its topic's waiting one, if that is still only in memory.
@@ -204,7 +212,7 @@ impl Backlog {
 
     /// Whether enough is in flight that the target should be asked to confirm it.
     pub fn is_flight_heavy(&self) -> bool {
-        self.flight.items.len() >= MAX_FLIGHT / 2 || self.flight.bytes >= MAX_FLIGHT_BYTES / 4
+        self.flight.items.len() >= HEAVY_FLIGHT || self.flight.bytes >= MAX_FLIGHT_BYTES / 4
     }
 
     pub fn pending(&self) -> usize {

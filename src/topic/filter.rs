@@ -25,11 +25,8 @@ impl Shape {
 
     /// The text that a filter of this shape must have to match `path`.
     pub(super) fn project(self, path: &str) -> Option<Cow<'_, str>> {
-        let end = match path.match_indices('/').nth(usize::from(self.depth) - 1) {
-            Some((end, _)) if self.open => end,
-            None if path.split('/').count() == usize::from(self.depth) => path.len(),
-            _ => return None,
-        };
+        let mut ends = path.bytes().enumerate().filter(|(_, byte)| *byte == b'/').map(|(at, _)| at).chain([path.len()]);
+        let end = ends.nth(usize::from(self.depth) - 1).filter(|end| self.open || *end == path.len())?;
         if self.wild == 0 {
             return Some(Cow::Borrowed(&path[..end]));
         }

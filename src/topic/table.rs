@@ -101,7 +101,7 @@ impl<K: Filed, V> Table<K, V> {
             true => filter.is_open().then(|| format!("{}/", filter.text)),
             false => Some(filter.prefix().into()),
         };
-        let below = stem.into_iter().flat_map(|stem| {
+        let below = stem.into_iter().filter(|_| !self.is_empty()).flat_map(|stem| {
             let place = |(place, (key, _)): (usize, &(K, V))| (key.text().clone(), place as u32);
             let ordered = self.ordered.get_or_init(|| self.entries.iter().map(place).collect());
             ordered.range((Arc::from(&*stem), 0)..).take_while(move |(text, _)| text.starts_with(&stem))
