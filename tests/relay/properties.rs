@@ -1,6 +1,7 @@
 //! Seeded property tests of the pure parts, and the selector vectors.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use proptest::prelude::*;
@@ -8,7 +9,7 @@ use proptest::test_runner::{Config, RngSeed};
 use serde_json::Value;
 use topic_relay::connector::Endpoint;
 use topic_relay::demand::{Closing, Demand, Feed, Knowledge, OnDemand, Opens, Step, Subscriptions, WhenUnknown};
-use topic_relay::topic::{Filter, Index, Mapping, Pattern, Selector};
+use topic_relay::topic::{Filter, Index, Mapping, Pattern, Selector, Table};
 
 /// `selectors.json` lists what Diffusion's own client says that each selector selects.
 #[test]
@@ -77,6 +78,20 @@ proptest! {
         for path in &paths {
             let plain: BTreeSet<_> = kept.iter().filter(|pattern| !removed.contains(pattern) && pattern.matches(path)).map(ToString::to_string).collect();
             prop_assert_eq!(index.matching(path).map(|(pattern, ())| pattern.to_string()).collect::<BTreeSet<_>>(), plain);
+        }
+    }
+
+    #[test]
+    fn a_table_selects_in_order_what_a_filter_matches(story in prop::collection::vec((path(), any::<bool>(), filter()), 0..60)) {
+        let (mut table, mut plain) = (Table::<Arc<str>, ()>::default(), BTreeSet::new());
+        for (path, adds, filter) in story {
+            if adds {
+                prop_assert_eq!(table.entry(&path.as_str().into()).1, plain.insert(path));
+            } else if let Some(gone) = plain.range(path..).next().cloned().and_then(|gone| plain.take(&gone)) {
+                prop_assert!(table.remove(&gone.into()).is_some());
+            }
+            let selected: Vec<_> = table.select(&filter).map(|(path, ())| path.to_string()).collect();
+            prop_assert_eq!(selected, plain.iter().filter(|path| filter.matches(path)).cloned().collect::<Vec<_>>());
         }
     }
 

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use axum::http::{HeaderMap, StatusCode, Uri};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
+use topic_relay::net::TlsFiles;
 use topic_relay::payload::schema::{Table, type_records};
 
 use crate::support::*;
@@ -235,6 +236,33 @@ async fn with_use_cache_nothing_is_requested_and_only_the_table_without_a_schema
 }
 
 #[tokio::test]
+async fn a_schema_is_fetched_over_tls_only_from_a_trusted_instance() {
+    let (server, instance) = (Broker::stopped(Kind::Nats, "").await, Instance::start(schema("w", "a:integer")).await);
+    let tls = CERTIFICATES.write(server.folder.path());
+    let identity = Some((server.folder.path().join("cert.pem"), server.folder.path().join("key.pem")));
+    let acceptor = tokio_rustls::TlsAcceptor::from(Arc::new(TlsFiles { ca: None, identity }.server().unwrap()));
+    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let (port, plain) = (listener.local_addr().unwrap().port(), instance.url.replace("http://", ""));
+    tokio::spawn(async move {
+        while let Ok((client, _)) = listener.accept().await {
+            let Ok(mut client) = acceptor.accept(client).await else { continue };
+            let mut instance = tokio::net::TcpStream::connect(&plain).await.unwrap();
+            let _ = tokio::io::copy_bidirectional(&mut client, &mut instance).await;
+        }
+    });
+    let trusted = json!({"caFile": tls["caFile"]});
+    for (host, tls, requests) in
+        [("localhost", &Value::Null, 0), ("127.0.0.1", &trusted, 0), ("localhost", &trusted, 1)]
+    {
+        let acme = json!({"url": format!("https://{host}:{port}"), "tls": tls});
+        let relay = instance.relay(&server, &server, json!({"instances": {"acme": acme}}));
+        let (status, output, log) = command(relay.folder.path(), &["schemas", "fetch", "w"]).await;
+        assert_eq!((status == 0, instance.requests.lock().len()), (requests == 1, requests), "{output}{log}");
+        assert!(status == 0 || [output, log].concat().contains("certificate"));
+    }
+}
+
+#[tokio::test]
 async fn schemas_are_fetched_compared_and_carried_in_a_zip() {
     let (server, instance) =
         (Broker::stopped(Kind::Nats, "").await, Instance::start(schema("w", "a:integer b:string")).await);
@@ -261,4 +289,10 @@ async fn schemas_are_fetched_compared_and_carried_in_a_zip() {
     assert!(relay.path(&format!("{FOLDER}/named.xml")).exists() && !relay.path("escape.xml").exists());
     pack("bomb.xml", &" ".repeat(20 << 20));
     assert!(run("schemas import in.zip").await.2.contains("larger than the limit of 8 MiB; nothing was imported"));
+
+    let mut one = zip::ZipArchive::new(std::fs::File::open(relay.path("in.zip")).unwrap()).unwrap();
+    let mut many = zip::ZipWriter::new(std::fs::File::create(relay.path("many.zip")).unwrap());
+    (0..20).for_each(|n| many.raw_copy_file_rename(one.by_index(0).unwrap(), format!("{n}.xml")).unwrap());
+    many.finish().unwrap();
+    assert!(run("schemas import many.zip").await.2.contains("more than the limit of 256 MiB"));
 }
