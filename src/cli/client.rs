@@ -4,7 +4,7 @@ use std::io::Read;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use super::host::Signals;
+use super::signals::Signals;
 use super::{Outcome, printable};
 use crate::connector::{Dial, Endpoint, Publisher, Subscriber};
 use crate::net::{Secret, TlsFiles};
@@ -29,7 +29,7 @@ struct Server {
     #[arg(long, value_name = "FILE", requires = "cert_file")]
     key_file: Option<PathBuf>,
     /// RabbitMQ's topic exchange
-    #[arg(long, default_value = "amq.topic")]
+    #[arg(long, default_value = Endpoint::DEFAULT_EXCHANGE)]
     exchange: String,
     /// The character between the levels of a Redis channel
     #[arg(long, default_value = "/")]

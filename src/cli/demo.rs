@@ -7,7 +7,8 @@ use std::time::Duration;
 use tokio::net::TcpListener;
 use tokio::time::{sleep, timeout};
 
-use super::host::{Host, Signals, bind};
+use super::host::{Host, bind};
+use super::signals::Signals;
 use super::{Outcome, rejected};
 use crate::admin::Demo;
 use crate::config::{self, Source};

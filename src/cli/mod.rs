@@ -14,6 +14,7 @@ mod host;
 mod logging;
 mod run;
 mod schemas;
+mod signals;
 
 use std::io::Write;
 use std::path::PathBuf;

@@ -4,7 +4,8 @@ use std::path::PathBuf;
 
 use tracing::{error, info, warn};
 
-use super::host::{Host, Signals, bind};
+use super::host::{Host, bind};
+use super::signals::Signals;
 use super::{Outcome, block_on, load};
 use crate::config::{self, Admin, Plan};
 use crate::server::Settings;

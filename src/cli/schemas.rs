@@ -76,10 +76,7 @@ pub(super) async fn run(options: Options) -> Outcome {
         }
         Action::Fetch { tables } | Action::Diff { tables } => {
             for id in scope.tables(tables)? {
-                let instance = scope
-                    .instances
-                    .get(id.instance())
-                    .ok_or_else(|| format!("the instance `{}` is not in `schema.instances`", id.instance()))?;
+                let instance = Instance::named(&scope.instances, id.instance())?;
                 let outcome = match instance.fetch(&id).await {
                     Err(error) if error.pause.is_some() => return Err(printable(&error.to_string())),
                     Err(error) => Err((error.to_string(), "some tables could not be fetched")),

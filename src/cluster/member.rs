@@ -60,7 +60,7 @@ pub(super) struct Member {
     roll_renewed: Option<Instant>,
     /// The last beat stored in either bucket.
     renewed: Option<Instant>,
-    /// After the roll has been lost, until when the others may still be putting their seats back.
+    /// Set from when the roll is lost until the others have put their seats back, and at least until this time.
     claims_after: Option<Instant>,
     /// Held, but being stopped for another relay to take.
     yielding: Names,
@@ -124,10 +124,10 @@ impl Member {
             running.contains(service) || (offers.contains(service) && !self.yielding.contains(service))
         });
         roll.relays.insert(self.name.clone(), Seat { offers, holds, pinned, ..self.new_beat() });
-        let (claims, yielding) = match self.claims_after.is_some_and(|after| now < after) {
-            true => Default::default(),
-            false => roll.fair_moves(&self.name),
-        };
+        let is_missing = |name: &String| self.in_reserve.is_fresh(name, now) && !roll.relays.contains_key(name);
+        self.claims_after.take_if(|after| *after <= now && !self.in_reserve.0.keys().any(is_missing));
+        let (claims, yielding) =
+            if self.claims_after.is_some() { Default::default() } else { roll.fair_moves(&self.name) };
         self.yielding = yielding;
         let seat = roll.relays.entry(self.name.clone()).or_default();
         seat.holds.extend(claims);

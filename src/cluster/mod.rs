@@ -11,7 +11,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use tokio::sync::Notify;
+
 use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
 
@@ -34,7 +34,7 @@ struct Shared {
     lease: Duration,
     /// Known only to the relay that keeps the leaders apart.
     roll_leader: Mutex<Option<String>>,
-    takeover_due: Notify,
+
     /// For each bucket, why it has taken no write for longer than an election explains.
     troubles: Mutex<[Option<String>; 2]>,
 }
@@ -55,7 +55,7 @@ impl Membership {
                 member: Mutex::new(Member::new(name, cluster.lease)),
                 lease: cluster.lease,
                 roll_leader: Mutex::default(),
-                takeover_due: Notify::new(),
+
                 troubles: Mutex::default(),
             },
         }
@@ -85,7 +85,7 @@ impl Shared {
             self.relay.tenure().extend(self.member.lock().roll_stored(began));
             let is_first = self.member.lock().is_first();
             *self.roll_leader.lock() = if is_first { bucket.leader().await } else { None };
-            let _ = timeout(self.pause(), self.takeover_due.notified()).await;
+            let _ = timeout(self.pause(), self.relay.roll_due.notified()).await;
         }
     }
 
@@ -96,7 +96,7 @@ impl Shared {
             let Some((entry, _)) = stored else { continue };
             for name in entry.expired.keys() {
                 warn!("cluster: relay {name} has not renewed its lease, so its services pass on");
-                self.takeover_due.notify_one();
+                self.relay.roll_due.notify_one();
             }
             self.member.lock().reserve_stored(entry).into_iter().for_each(|end| self.relay.tenure().extend(end));
             let roll_leader = self.roll_leader.lock().clone();

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use super::document::{Findings, Place};
 use super::format::{self, Server, Urls};
+use super::names::{branch, separator, short_name};
 use crate::connector::{Endpoint, Kind};
 use crate::net::{Secret, TlsFiles};
 use crate::server::{Settings, User};
@@ -143,7 +144,7 @@ pub(super) fn remote(server: &Server, place: &Place, findings: &mut Findings) ->
         signal.leaf_url.map(|urls| ("leafUrl", urls)).or(signal.management_url.map(|urls| ("managementUrl", urls)))
     {
         endpoint.demand_via =
-            findings.accept(&place.at("demand").at(key), second_way_in(&endpoint, key, &urls)).map(Arc::new);
+            findings.accept(&place.at("demand").at(key), second_way_in(&endpoint, &urls)).map(Arc::new);
     }
     if server.tls.is_some() && !endpoint.uses_tls() && !endpoint.demand_via.as_ref().is_some_and(|via| via.uses_tls()) {
         let secure =
@@ -156,25 +157,18 @@ pub(super) fn remote(server: &Server, place: &Place, findings: &mut Findings) ->
     Some(Arc::new(endpoint))
 }
 
-/// What stands between the levels of a channel's name.
-pub fn separator(text: &str) -> Result<char, &'static str> {
-    let single = text.parse::<char>().ok().filter(|c| c.is_ascii_punctuation() && *c != '%');
-    single.ok_or("write one punctuation character other than `%` as the separator, such as `:`")
-}
-
-/// The name of an exchange or a queue.
-pub fn short_name(name: &str) -> Result<String, &'static str> {
-    if (1..=255).contains(&name.len()) { Ok(name.into()) } else { Err("write a name of 1 to 255 bytes") }
-}
-
 /// A leaf port or a management API. It has the server's login unless its URL holds another.
-fn second_way_in(server: &Endpoint, key: &str, urls: &Urls) -> Result<Endpoint, String> {
+fn second_way_in(server: &Endpoint, urls: &Urls) -> Result<Endpoint, String> {
     let mut via = Endpoint { urls: Vec::new(), ..server.clone() };
-    let schemes = if key == "leafUrl" { ["nats", "nats+tls"] } else { ["http", "https"] };
+    // On a kind that takes no such URL, the key itself has been refused.
+    let [plain, secure, aliases @ ..] = server.kind.connector().demand_schemes() else { return Ok(via) };
     for text in urls.list() {
-        let url = via.take_login(&text.replacen("nats-leaf:", "nats:", 1))?;
-        if !schemes.contains(&url.scheme()) {
-            return Err(format!("write a URL that starts `{}://` or `{}://`", schemes[0], schemes[1]));
+        let mut url = via.take_login(text)?;
+        if aliases.contains(&url.scheme()) {
+            let _ = url.set_scheme(plain);
+        }
+        if ![*plain, *secure].contains(&url.scheme()) {
+            return Err(format!("write a URL that starts `{plain}://` or `{secure}://`"));
         }
         via.urls.push(url);
     }
@@ -196,7 +190,7 @@ pub(super) fn embedded(server: &Server, place: &Place, findings: &mut Findings) 
         let place = place.at("users").index(i);
         let branches = |list: &Option<Vec<String>>| list.iter().flatten().map(|text| Filter::branch(text)).collect();
         for (key, list) in [("read", &user.read), ("write", &user.write)] {
-            list.iter().flatten().for_each(|text| drop(findings.accept(&place.at(key), super::service::branch(text))));
+            list.iter().flatten().for_each(|text| drop(findings.accept(&place.at(key), branch(text))));
         }
         if users.iter().any(|earlier| earlier.principal == user.principal) {
             findings.error(&place.at("principal"), "this user is listed twice; remove one");

@@ -5,11 +5,12 @@ use std::sync::Arc;
 
 use super::document::{Findings, Place};
 use super::format::{Application, Framework, FrameworkSource, Member, PayloadConverter, Service, ServiceType, State};
-use super::servers::{require_kind, short_name};
+use super::names::{check_name, short_name};
+use super::servers::require_kind;
 use super::{ServicePlan, schema_settings, shape};
 use crate::connector::{Endpoint, Reading};
 use crate::payload::{Converter, Typing};
-use crate::topic::{Filter, Selector, path};
+use crate::topic::{Filter, Selector};
 
 /// A server that has errors of its own is `None`.
 pub(super) struct Servers {
@@ -26,27 +27,6 @@ pub(super) struct Reader<'a> {
     pub publishing: FrameworkSource,
     pub publishing_place: Place,
     pub selector: Option<Selector>,
-}
-
-pub(super) fn branch(text: &str) -> Result<Filter, String> {
-    let wildcard =
-        text.starts_with(['?', '>']) || text.split('/').any(|level| matches!(level, "#" | "+" | "*" | ".*" | ">"));
-    if wildcard {
-        return Err(format!(
-            "`{text:.60}` looks like a selector; write a plain path such as `fx/`, or `/` for the whole tree"
-        ));
-    }
-    if text.trim() != text {
-        return Err("this starts or ends with a space; remove it".into());
-    }
-    path::check(text)
-        .map(|()| Filter::branch(text))
-        .map_err(|cause| format!("{cause}; write a branch such as `fx/`, or `/` for the whole tree"))
-}
-
-pub(super) fn check_name(name: &str) -> Result<(), &'static str> {
-    let valid = (1..=200).contains(&name.len()) && !name.contains(|c: char| c == '/' || c.is_control());
-    valid.then_some(()).ok_or("write a name of 1 to 200 bytes without `/` or control characters")
 }
 
 pub(super) fn read(

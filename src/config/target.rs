@@ -5,8 +5,9 @@ use std::time::Duration;
 
 use super::document::Place;
 use super::format::{Member, TopicProperties, UpdateMode};
-use super::servers::{require_kind, short_name};
-use super::service::{Reader, branch, check_name};
+use super::names::{branch, check_name, short_name};
+use super::servers::require_kind;
+use super::service::Reader;
 use super::{ServicePlan, TargetPlan};
 use crate::connector::Endpoint;
 use crate::delivery::Limits;

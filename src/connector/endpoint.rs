@@ -1,5 +1,6 @@
 //! Where a server is, how to log in to it, and what the relay calls itself there.
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -39,6 +40,8 @@ pub struct Endpoint {
 }
 
 impl Endpoint {
+    pub const DEFAULT_EXCHANGE: &str = "amq.topic";
+
     pub fn embedded() -> Self {
         Self {
             kind: Kind::Relay,
@@ -53,7 +56,7 @@ impl Endpoint {
             max_message_bytes: 64 << 20,
             max_queue: usize::MAX,
             session_expiry: Duration::from_secs(24 * 3600),
-            exchange: "amq.topic".into(),
+            exchange: Self::DEFAULT_EXCHANGE.into(),
             separator: '/',
             poll_interval: Duration::from_millis(100),
             demand_via: None,
@@ -122,12 +125,7 @@ impl Endpoint {
     pub fn is_same_server(&self, other: &Self) -> bool {
         let place = |url: &Url| {
             let host = if crate::net::is_loopback(url) { None } else { url.host_str().map(str::to_lowercase) };
-            let namespace = if self.kind.capabilities().keys.contains(&"exchange") {
-                url.path().trim_start_matches('/')
-            } else {
-                ""
-            };
-            (host, port(self.kind, url), namespace.to_owned())
+            (host, port(self.kind, url), self.kind.connector().namespace(url).to_owned())
         };
         let shares_url = self.urls.iter().any(|own| other.urls.iter().any(|theirs| place(own) == place(theirs)));
         self.kind == other.kind
@@ -173,8 +171,8 @@ pub struct Dial {
     /// The service, or service and fanout member, that the link is for.
     pub user: String,
     pub embedded: Option<Server>,
-    /// What the connector has noted on this link's earlier connections.
-    pub notes: Arc<Mutex<Option<Vec<String>>>>,
+    /// The filters whose messages the server confirms one by one, as last listed on any connection of this link.
+    pub confirming: Arc<Mutex<Option<BTreeSet<String>>>>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -204,7 +202,7 @@ impl Dial {
             identity: Arc::new(identity),
             user: "client".into(),
             embedded: None,
-            notes: Arc::default(),
+            confirming: Arc::default(),
         }
     }
 

@@ -27,6 +27,7 @@ use std::task::Context;
 
 use bytes::Bytes;
 use futures::future::BoxFuture;
+use url::Url;
 
 use crate::demand::{Step, Tag};
 use crate::server::Properties;
@@ -112,6 +113,16 @@ pub trait Connector: Sync {
     /// The narrowest patterns that the server can subscribe to and that together cover `pattern`.
     fn narrowest(&self, pattern: &Pattern) -> Vec<Pattern> {
         vec![pattern.cover().clone().into()]
+    }
+
+    /// The part of a URL that picks one of several separate trees on a server.
+    fn namespace<'a>(&self, _url: &'a Url) -> &'a str {
+        ""
+    }
+
+    /// The schemes of a URL under `demand`: plain, with TLS, and any other spellings of the plain one.
+    fn demand_schemes(&self) -> &'static [&'static str] {
+        &[]
     }
 
     fn signal(&self, endpoint: &Endpoint) -> Signal;

@@ -52,6 +52,11 @@ struct Run {
 }
 
 impl Run {
+    /// The first item's ordinal, and when it arrived.
+    fn oldest(&self) -> Option<(u64, u64)> {
+        self.items.front().map(|item| (item.ordinal, item.at))
+    }
+
     #[inline(always)]
     fn push(&mut self, item: Item) {
         self.bytes += item.weight();
@@ -206,6 +211,15 @@ impl Backlog {
         self.retry.items.make_contiguous().sort_by_key(|item| item.ordinal);
     }
 
+    pub fn next_ordinal(&self) -> u64 {
+        self.next
+    }
+
+    /// The ordinal of the oldest item that is not in flight, or else the next one.
+    pub fn first_unsent(&self) -> u64 {
+        self.oldest_unsent().map_or(self.next, |(ordinal, _)| ordinal)
+    }
+
     pub fn in_flight(&self) -> usize {
         self.flight.items.len()
     }
@@ -351,8 +365,11 @@ impl Backlog {
     }
 
     fn oldest(&self) -> Option<(u64, u64)> {
-        let in_memory = [&self.flight.items, &self.retry.items, &self.loaded.items, &self.fresh.items];
-        let fronts = in_memory.into_iter().filter_map(|items| items.front().map(|item| (item.ordinal, item.at)));
+        self.flight.oldest().into_iter().chain(self.oldest_unsent()).min()
+    }
+
+    fn oldest_unsent(&self) -> Option<(u64, u64)> {
+        let fronts = [&self.retry, &self.loaded, &self.fresh].into_iter().filter_map(Run::oldest);
         fronts.chain(self.spool.first_unread().map(|header| (header.key, header.at))).min()
     }
 

@@ -19,7 +19,7 @@ pub struct Item {
     pub address: Arc<Address>,
     pub message: Message,
     /// Its place in the backlog. Rises for the life of the store.
-    ordinal: u64,
+    pub ordinal: u64,
     /// The batch that brought it in, whose acknowledgement waits for it.
     pub batch: u64,
     /// When it arrived, in milliseconds since 1970.

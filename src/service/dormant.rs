@@ -1,24 +1,15 @@
 //! What the store holds for a service that is not running.
 
-use super::{AsideOutcome, ServiceReport};
+use super::{AsideOutcome, ServiceReport, queues};
 use crate::config::ServicePlan;
 use crate::delivery::AsideEntry;
 use crate::store::Store;
 use crate::topic::unix_millis;
 
-pub(super) fn backlog_queue(service: &str, target: &str) -> String {
-    format!("backlog/{service}/{target}")
-}
-
-/// Without a target, the queue for what fails before the fanout.
-pub(super) fn aside_queue(service: &str, target: Option<&str>) -> String {
-    ["aside", service].into_iter().chain(target).collect::<Vec<_>>().join("/")
-}
-
 pub(super) async fn set_aside(store: &Store, plan: &ServicePlan) -> Vec<AsideOutcome> {
     let mut outcomes = Vec::new();
     for target in plan.targets.iter().map(|target| Some(target.name.clone())).chain([None]) {
-        let catalog = store.catalog(&aside_queue(&plan.name, target.as_deref())).await;
+        let catalog = store.catalog(&queues::aside(&plan.name, target.as_deref())).await;
         let entries = catalog.records.values().map(AsideEntry::from);
         outcomes.extend(entries.map(|entry| AsideOutcome {
             service: plan.name.clone(),
@@ -33,7 +24,7 @@ pub(super) async fn set_aside(store: &Store, plan: &ServicePlan) -> Vec<AsideOut
 pub(super) async fn report(store: &Store, plan: &ServicePlan) -> ServiceReport {
     let mut report = ServiceReport { set_aside: set_aside(store, plan).await.len(), ..ServiceReport::outline(plan) };
     for target in &mut report.targets {
-        let catalog = store.catalog(&backlog_queue(&plan.name, &target.name)).await;
+        let catalog = store.catalog(&queues::backlog(&plan.name, &target.name)).await;
         for chunk in catalog.records.values().filter(|chunk| chunk.end > catalog.floor) {
             target.pending += u64::from(chunk.count).min(chunk.end - catalog.floor) as usize;
             target.disk_bytes += chunk.bytes;

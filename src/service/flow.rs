@@ -1,5 +1,7 @@
 //! One turn of a service: follow demand, read a batch, route it, write it, and acknowledge what is safe.
 
+mod origins;
+
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::task::Context;
@@ -9,9 +11,9 @@ use bytes::Bytes;
 use tracing::warn;
 
 use super::copies::Copies;
-use super::dormant::aside_queue;
 use super::intake::Intake;
-use super::origins::Origin;
+use super::queues;
+
 use super::routes::Routes;
 use super::tables::{Outputs, Tables};
 use super::target::Target;
@@ -22,6 +24,7 @@ use crate::delivery::{Aside, Backlog, DropReason, Item};
 use crate::demand::{Closing, Knowledge, Step, Tag};
 use crate::net::pace;
 use crate::topic::{Address, Filter, Message, Role, unix_millis};
+use origins::Origin;
 
 /// Some brokers send retained values a little after they have answered everything else.
 const REPLAY_GRACE: Duration = Duration::from_millis(200);
@@ -39,7 +42,7 @@ pub(super) struct Flow {
     /// The service is stopping, and reads no more.
     pub closing: bool,
     events: Vec<SourceEvent>,
-    pub origins: VecDeque<(u64, Origin)>,
+    origins: VecDeque<(u64, Origin)>,
     batch: u64,
     /// When to conclude that the source has sent all its current values.
     audit_at: Option<Instant>,
@@ -57,7 +60,7 @@ impl Flow {
             targets: Vec::new(),
             routes: Routes::new(naming),
             tables: futures::future::OptionFuture::from(tables).await,
-            aside: Aside::open(store.clone(), aside_queue(&plan.name, None).into(), naming).await,
+            aside: Aside::open(store.clone(), queues::aside(&plan.name, None).into(), naming).await,
             messages_in: 0,
             bytes_in: 0,
             closing: false,

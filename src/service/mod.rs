@@ -5,13 +5,14 @@
 mod copies;
 mod dormant;
 mod flow;
+mod health;
 mod identity;
 mod intake;
 mod leases;
 mod link;
 mod observers;
-mod origins;
 mod outlet;
+mod queues;
 mod relay;
 mod report;
 mod routes;
@@ -57,7 +58,7 @@ impl Shared {
             identity: self.identity.clone(),
             user,
             embedded: self.embedded.clone(),
-            notes: Arc::default(),
+            confirming: Arc::default(),
         }
     }
 }

@@ -8,7 +8,7 @@ use bytes::Bytes;
 use foldhash::HashSet;
 use tracing::warn;
 
-use super::dormant::{aside_queue, backlog_queue};
+use super::queues;
 use super::{Link, Shared, Turn};
 use crate::config::TargetPlan;
 use crate::connector::{Board, LinkError, Linked, Refusal, Sink, SinkEvent, Writing};
@@ -46,8 +46,8 @@ pub(super) struct Outlet {
     refused_values: HashSet<Arc<str>>,
     /// This many messages go one at a time, to find the one that the server closes the link over.
     suspects: usize,
-    /// How many messages from an earlier run's spool have yet to be sent.
-    inherited: usize,
+    /// Messages below this ordinal are from an earlier run's spool, if that matters.
+    inherited_to: u64,
     progressed: Instant,
     fenced: Instant,
 }
@@ -57,11 +57,12 @@ impl Outlet {
         let label = format!("{service}/{}", plan.name);
         let (naming, store) = (plan.endpoint.naming(), &shared.store);
         let backlog =
-            Backlog::open(store.clone(), backlog_queue(service, &plan.name).into(), naming, plan.limits.clone()).await;
+            Backlog::open(store.clone(), queues::backlog(service, &plan.name).into(), naming, plan.limits.clone())
+                .await;
         Self {
             link: Link::new(shared.dial(&plan.endpoint, label.clone()), "target"),
-            aside: Aside::open(store.clone(), aside_queue(service, Some(&plan.name)).into(), naming).await,
-            inherited: if writing.leftovers.is_empty() { 0 } else { backlog.pending() },
+            aside: Aside::open(store.clone(), queues::aside(service, Some(&plan.name)).into(), naming).await,
+            inherited_to: if writing.leftovers.is_empty() { 0 } else { backlog.next_ordinal() },
             tidings: Tidings::default(),
             flushed: true,
             events: Vec::new(),
@@ -79,7 +80,7 @@ impl Outlet {
     }
 
     pub fn has_sent_inherited(&self) -> bool {
-        self.inherited == 0
+        self.inherited_to == 0
     }
 
     /// Why the target takes nothing although it is connected.
@@ -148,8 +149,7 @@ impl Outlet {
         {
             filled = !sink.has_room();
             let Some(item) = (!filled).then(|| self.backlog.peek()).flatten() else { break };
-            if self.inherited > 0 {
-                self.inherited -= 1;
+            if item.ordinal < self.inherited_to {
                 self.tidings.leftovers.extend((item.message.role == Role::Value).then(|| item.address.path.clone()));
             }
             let limit = self.plan.endpoint.max_message_bytes;
@@ -169,6 +169,9 @@ impl Outlet {
                     self.backlog.take().into_iter().for_each(|item| self.refused(item, refusal.clone(), turn))
                 }
             }
+        }
+        if self.inherited_to > 0 && self.backlog.first_unsent() >= self.inherited_to {
+            self.inherited_to = 0;
         }
         let Some(sink) = self.link.get_mut() else { return Ok(false) };
         if urgent || self.suspects > 0 || self.backlog.is_flight_heavy() || turn.now - self.fenced >= FENCE_INTERVAL {
@@ -199,11 +202,14 @@ impl Outlet {
 
     /// The oldest message in flight has been answered for.
     fn land(&mut self, refusal: Option<Refusal>, turn: Turn) {
-        let Some(address) = self.backlog.flight().front().map(|item| item.address.clone()) else { return };
+        let Some((address, role)) = self.backlog.flight().front().map(|item| (item.address.clone(), item.message.role))
+        else {
+            return;
+        };
         (self.progressed, self.suspects) = (turn.now, self.suspects.saturating_sub(1));
         let denial = self.denied.iter().position(|(name, _)| *name == address.name).map(|at| self.denied.remove(at).1);
         let refusal = refusal.or(denial.map(Refusal::Permanent));
-        if refusal.is_none() && !self.refused_values.contains(&address.path) {
+        if refusal.is_none() && (role == Role::Event || !self.refused_values.contains(&address.path)) {
             return self.backlog.delivered(1);
         }
         let Some(item) = self.backlog.land() else { return };

@@ -10,14 +10,14 @@ use std::time::{Duration, Instant};
 use futures::FutureExt;
 use futures::future::join_all;
 use parking_lot::Mutex;
-use tokio::sync::mpsc;
+use tokio::sync::{Notify, mpsc};
 use tokio::task::JoinHandle;
 use tokio::time::sleep;
 use tracing::{error, info, warn};
 
 use super::leases::Leases;
 use super::task::{self, Command, Stop};
-use super::{Lease, LeaseRequest, ServiceReport, Shared, State, Tenure, dormant, identity};
+use super::{Lease, LeaseRequest, ServiceReport, Shared, State, Tenure, dormant, identity, queues};
 use crate::config::{Plan, ServicePlan};
 use crate::connector::{Dial, Endpoint};
 use crate::server::Server;
@@ -32,6 +32,12 @@ pub enum ControlError {
     Conflict(String),
     #[error("{0}")]
     Invalid(String),
+}
+
+impl ControlError {
+    fn no_service(name: &str) -> Self {
+        Self::NotFound(format!("there is no service named `{name}`"))
+    }
 }
 
 /// What a cluster needs to know of one relay's services.
@@ -71,7 +77,7 @@ struct Entry {
     /// Set while the service runs and answers.
     commands: Option<mpsc::Sender<Command>>,
     /// What it said when it last stopped or, before that, what the store held for it.
-    last_report: Option<ServiceReport>,
+    last_report: Option<(ServiceReport, Instant)>,
 }
 
 #[derive(Default)]
@@ -85,6 +91,8 @@ struct Wishes {
 }
 
 pub struct Relay {
+    /// Something has happened that a cluster's roll should show before its next beat.
+    pub roll_due: Notify,
     shared: Arc<Shared>,
     is_static: bool,
     wishes: Mutex<Wishes>,
@@ -149,6 +157,7 @@ impl Relay {
             Mutex::new(Wishes { assignment: plan.cluster.as_ref().map(|_| Default::default()), ..Wishes::default() });
         let (running, leases) = Default::default();
         let relay = Arc::new(Self {
+            roll_due: Notify::new(),
             shared: Arc::new(shared),
             is_static: plan.is_static,
             wishes,
@@ -180,19 +189,24 @@ impl Relay {
             }
         }
         self.settle().await;
-        for plan in self.dormant() {
+        for plan in self.dormant(|entry| entry.last_report.is_none()) {
             let report = dormant::report(&self.shared.store, &plan).await;
             self.wishes
                 .lock()
                 .entries
                 .entry(plan.name.clone())
-                .and_modify(|entry| _ = entry.last_report.get_or_insert(report));
+                .and_modify(|entry| _ = entry.last_report.get_or_insert((report, Instant::now())));
         }
-        for (queue, _) in
-            self.shared.store.catalogs("backlog/").await.into_iter().filter(|(_, catalog)| !catalog.records.is_empty())
+        for (queue, _) in self
+            .shared
+            .store
+            .catalogs(queues::BACKLOGS)
+            .await
+            .into_iter()
+            .filter(|(_, catalog)| !catalog.records.is_empty())
         {
             let known = |service: &Arc<ServicePlan>| {
-                service.targets.iter().any(|target| queue == dormant::backlog_queue(&service.name, &target.name))
+                service.targets.iter().any(|target| queue == queues::backlog(&service.name, &target.name))
             };
             if !services.iter().any(known) {
                 warn!(
@@ -203,9 +217,13 @@ impl Relay {
         }
     }
 
-    fn dormant(&self) -> Vec<Arc<ServicePlan>> {
+    fn dormant(&self, test: impl Fn(&Entry) -> bool) -> Vec<Arc<ServicePlan>> {
         let entries = &self.wishes.lock().entries;
-        entries.values().filter(|entry| entry.commands.is_none()).map(|entry| entry.plan.clone()).collect()
+        entries
+            .values()
+            .filter(|entry| entry.commands.is_none() && test(entry))
+            .map(|entry| entry.plan.clone())
+            .collect()
     }
 
     pub async fn set_paused(&self, name: &str, paused: bool) -> Result<(), ControlError> {
@@ -213,10 +231,7 @@ impl Relay {
             let mut wishes = self.wishes.lock();
             let absence = wishes.entries.get(name).and_then(|entry| wishes.absence(entry));
             let is_assigned = wishes.is_assigned(name);
-            let entry = wishes
-                .entries
-                .get_mut(name)
-                .ok_or_else(|| ControlError::NotFound(format!("there is no service named `{name}`")))?;
+            let entry = wishes.entries.get_mut(name).ok_or_else(|| ControlError::no_service(name))?;
             match absence {
                 _ if self.is_static => {
                     return Err(ControlError::Conflict(
@@ -230,6 +245,7 @@ impl Relay {
             }
         }
         info!("{name}: {}", if paused { "paused" } else { "resumed" });
+        self.roll_due.notify_one();
         self.settle().await;
         Ok(())
     }
@@ -263,7 +279,9 @@ impl Relay {
         for (name, service) in running.extract_if(.., |_, service| service.task.is_finished()) {
             let failed = |failure: &_| error!("{name}: the service failed, and is started again: {failure}");
             let report = service.task.now_or_never().and_then(|outcome| outcome.inspect_err(failed).ok());
-            wishes.entries.entry(name).and_modify(|entry| (entry.commands, entry.last_report) = (None, report));
+            wishes.entries.entry(name).and_modify(|entry| {
+                (entry.commands, entry.last_report) = (None, report.map(|report| (report, Instant::now())))
+            });
         }
         let mut under_way = false;
         for (name, service) in running.iter_mut() {

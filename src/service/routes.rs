@@ -145,7 +145,12 @@ impl Routes {
     }
 
     pub fn kept_in(&self, filter: &Filter) -> Vec<usize> {
-        self.kept.select(filter).map(|(_, id)| *id).collect()
+        // Selecting the whole tree would put the table in order for nothing.
+        if *filter == Filter::branch("") {
+            self.all_kept()
+        } else {
+            self.kept.select(filter).map(|(_, id)| *id).collect()
+        }
     }
 
     pub fn all_kept(&self) -> Vec<usize> {

@@ -9,7 +9,7 @@ use futures::FutureExt;
 use futures::future::BoxFuture;
 use tracing::{info, warn};
 
-use super::Turn;
+use super::{Turn, queues};
 use crate::delivery::{Backlog, Item, Limits, WhenFull};
 use crate::payload::schema::{self, FetchError, Misfit, Settings, TableId, type_records};
 use crate::store::Store;
@@ -144,7 +144,7 @@ impl Tables {
             pauses,
             checked: Instant::now(),
         };
-        let prefix = format!("held/{service}/");
+        let prefix = queues::held_prefix(service);
         for queue in this.store.catalogs(&prefix).await.into_keys() {
             let Some(Ok(id)) =
                 queue[prefix.len()..].split_once('/').map(|(instance, table)| TableId::new(instance, table))
@@ -189,21 +189,19 @@ impl Tables {
 
     /// Types a message, or holds it and returns nothing.
     pub fn accept(&mut self, path: &Arc<str>, message: &Message, turn: Turn) -> Outputs {
-        let id = self.settings.table_of(path).and_then(|id| match () {
-            () if !self.settings.use_cache && !self.settings.instances.contains_key(id.instance()) => {
-                Err(format!("the instance `{}` is not in `schema.instances`", id.instance()))
+        let id = self.settings.table_of(path).and_then(|id| {
+            if !self.settings.use_cache {
+                schema::Instance::named(&self.settings.instances, id.instance())?;
             }
-            () if self.tables.len() >= MAX_TABLES && !self.tables.contains_key(&id) => {
-                Err(format!("the service has its limit of {MAX_TABLES} tables"))
-            }
-            () => Ok(id),
+            let has_room = self.tables.len() < MAX_TABLES || self.tables.contains_key(&id);
+            has_room.then_some(id).ok_or_else(|| format!("the service has its limit of {MAX_TABLES} tables"))
         });
         let id = match id {
             Ok(id) => id,
             Err(reason) => return vec![Err((message.clone(), reason))],
         };
         if !self.tables.contains_key(&id) {
-            let queue = format!("held/{}/{id}", self.service).into();
+            let queue = format!("{}{id}", queues::held_prefix(&self.service)).into();
             self.add(id.clone(), Backlog::empty(self.store.clone(), queue, self.naming, self.limits()));
         }
         let Some(table) = self.tables.get_mut(&id) else { return Vec::new() };
@@ -267,11 +265,11 @@ impl Tables {
         };
         let outcome = match (
             self.pauses.get(id.instance()).filter(|(until, _)| *until > turn.now),
-            self.settings.instances.get(id.instance()),
+            schema::Instance::named(&self.settings.instances, id.instance()),
         ) {
             (Some((_, cause)), _) => Err(cause.clone()),
-            (None, None) => Err(format!("the instance `{}` is not in `schema.instances`", id.instance())),
-            (None, Some(instance)) => {
+            (None, Err(cause)) => Err(cause),
+            (None, Ok(instance)) => {
                 let start = || {
                     let (instance, wanted) = (instance.clone(), id.clone());
                     (id.clone(), async move { instance.fetch(&wanted).await }.boxed())

@@ -14,7 +14,7 @@ use tracing::{error, warn};
 use super::flow::Flow;
 use super::tables::Tables;
 use super::target::Target;
-use super::{AsideAction, AsideOutcome, Explanation, Lease, ServiceReport, Shared, Turn, why};
+use super::{AsideAction, AsideOutcome, Explanation, Lease, ServiceReport, Shared, Turn, health, why};
 use crate::config::{ServicePlan, TargetPlan};
 use crate::connector::Reading;
 use crate::delivery::Backlog;
@@ -121,7 +121,7 @@ impl Task {
         let ticked = self.timer.is_elapsed();
         if ticked {
             self.flow.tick(turn);
-            self.last_error = why::troubles(&self.flow)
+            self.last_error = health::troubles(&self.flow)
                 .into_iter()
                 .next()
                 .filter(|trouble| !trouble.ends_with("connecting"))
@@ -158,7 +158,7 @@ impl Task {
     }
 
     fn report(&self) -> ServiceReport {
-        let report = why::report(&self.flow);
+        let report = health::report(&self.flow);
         ServiceReport { last_error: report.reasons.first().or(self.last_error.as_ref()).cloned(), ..report }
     }
 

@@ -16,6 +16,8 @@ pub fn check(path: &str) -> Result<(), String> {
 }
 
 /// Whether the path belongs to a server's own housekeeping, such as `$SYS`, `$JS` or `_INBOX`.
+///
+/// The names count on every kind, since a copy made elsewhere could be relayed on to the kind that they belong to.
 pub fn is_system(path: &str) -> bool {
     path.starts_with('$') || matches!(path.split('/').next(), Some("_INBOX" | "_GR_" | "_R_"))
 }

@@ -70,9 +70,7 @@ impl<K: Filed, V> Table<K, V> {
         if let Some(place) = self.place(key) {
             return (&mut self.entries[place].1, false);
         }
-        let (hash, place) = (self.hash(key.text()), self.entries.insert((key.clone(), V::default())));
-        self.slots.insert_unique(widened(hash), Slot { hash, place: place as u32 }, |slot| widened(slot.hash));
-        self.ordered.get_mut().map(|ordered| ordered.insert((key.text().clone(), place as u32)));
+        let place = self.insert(key.clone(), V::default());
         (&mut self.entries[place].1, true)
     }
 
@@ -81,7 +79,11 @@ impl<K: Filed, V> Table<K, V> {
         let is_it = |slot: &Slot| slot.hash == hash && self.entries[slot.place as usize].0 == *key;
         let (Slot { place, .. }, _) = self.slots.find_entry(widened(hash), is_it).ok()?.remove();
         self.ordered.get_mut().map(|ordered| ordered.remove(&(key.text().clone(), place)));
-        Some(self.entries.remove(place as usize).1)
+        let (_, value) = self.entries.remove(place as usize);
+        if self.entries.capacity() > 1024.max(16 * self.len()) {
+            self.compact();
+        }
+        Some(value)
     }
 
     /// In no particular order.
@@ -108,6 +110,20 @@ impl<K: Filed, V> Table<K, V> {
         });
         let itself = is_literal.then(|| self.with_text(&filter.text)).into_iter().flatten();
         itself.chain(below.map(|(_, place)| &self.entries[*place as usize]))
+    }
+
+    fn insert(&mut self, key: K, value: V) -> usize {
+        let (hash, place) = (self.hash(key.text()), self.entries.vacant_key() as u32);
+        self.slots.insert_unique(widened(hash), Slot { hash, place }, |slot| widened(slot.hash));
+        self.ordered.get_mut().map(|ordered| ordered.insert((key.text().clone(), place)));
+        self.entries.insert((key, value))
+    }
+
+    /// Gives back the memory of what has been removed.
+    fn compact(&mut self) {
+        for (_, (key, value)) in std::mem::take(self).entries {
+            self.insert(key, value);
+        }
     }
 
     fn hash(&self, text: &str) -> u32 {

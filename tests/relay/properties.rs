@@ -28,6 +28,15 @@ fn every_selector_vector_agrees() {
     texts(&vectors["invalid"]).iter().for_each(|text| assert!(text.parse::<Selector>().is_err(), "{text}"));
 }
 
+#[test]
+fn a_table_that_has_shrunk_keeps_what_was_left() {
+    let (mut table, path) = (Table::<Arc<str>, u32>::default(), |n: u32| Arc::from(format!("a/{n:04}")));
+    (0..5000).for_each(|n| *table.entry(&path(n)).0 = n);
+    assert_eq!(table.select(&Filter::branch("a")).count(), 5000);
+    (0..5000).filter(|n| n % 1000 > 0).for_each(|n| assert_eq!(table.remove(&path(n)), Some(n)));
+    assert!(table.select(&Filter::branch("a")).map(|(_, n)| *n).eq([0, 1000, 2000, 3000, 4000]));
+}
+
 fn path() -> impl Strategy<Value = String> {
     "(a|b|fx|m|xa|ay|)(/(a|b|fx|m|xa|ay|)){0,4}".prop_filter("a path is not empty", |path| !path.is_empty())
 }

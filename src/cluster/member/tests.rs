@@ -113,10 +113,16 @@ fn either_bucket_keeps_the_services_running() {
 #[test]
 fn a_roll_that_is_lost_is_put_back_as_it_was() {
     let mut world = World::new();
-    ["a", "b"].into_iter().for_each(|name| world.join(name));
+    world.join("a");
+    world.join_with("b", LEASE * 10);
     world.settle(&[ROLL, RESERVE]);
     let before = world.buckets[ROLL].1.holders();
     world.buckets[ROLL].1 = Roll::default();
+    // Only `a` gets through, for longer than its own lease.
+    for _ in 0..32 {
+        world.now += LEASE / 8;
+        world.step(0, ROLL, true);
+    }
     assert_eq!(world.settle(&[ROLL, RESERVE]), [15, 15]);
     assert_eq!(world.buckets[ROLL].1.holders(), before);
 }

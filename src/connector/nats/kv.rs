@@ -3,12 +3,12 @@
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 
-use super::session::{Session, api_error};
+use super::session::{NO_METADATA_LEADER, Session, api_error};
 use crate::connector::endpoint::Purpose;
 use crate::connector::{Dial, LinkError, Linked};
 
 const STREAM_NOT_FOUND: u64 = 10059;
-const NO_METADATA_LEADER: u64 = 10008;
+
 const NO_MESSAGE: u64 = 10037;
 const WRONG_REVISION: u64 = 10071;
 const NOT_CLUSTERED: u64 = 10074;

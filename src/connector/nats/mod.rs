@@ -77,6 +77,10 @@ impl Connector for Nats {
         pattern.cover().split_open_end().into_iter().map(Pattern::from).collect()
     }
 
+    fn demand_schemes(&self) -> &'static [&'static str] {
+        &["nats", "nats+tls", "nats-leaf"]
+    }
+
     fn signal(&self, endpoint: &Endpoint) -> Signal {
         match &endpoint.demand_via {
             Some(leaf) => Signal {

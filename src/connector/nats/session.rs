@@ -12,6 +12,8 @@ use crate::connector::wire::Wire;
 use crate::connector::{Dial, LinkError, Linked};
 use crate::net::Secret;
 
+/// JetStream's error while a cluster is between two leaders.
+pub(super) const NO_METADATA_LEADER: u64 = 10008;
 pub(super) const PING: &[u8] = b"PING\r\n";
 
 #[derive(Default, Deserialize)]

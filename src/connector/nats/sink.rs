@@ -1,6 +1,7 @@
 //! Publishes from a client connection. A subject that belongs to a stream is confirmed by the stream, and any other by
 //! the reply to a later ping.
 
+use std::collections::BTreeSet;
 use std::task::Context;
 use std::time::{Duration, Instant};
 
@@ -8,7 +9,7 @@ use serde_json::{Value, json};
 
 use super::frames::{Delivery, Frame, header_block};
 use super::read_filter;
-use super::session::{PING, Session, api_error, denied_subject, fatal};
+use super::session::{NO_METADATA_LEADER, PING, Session, api_error, denied_subject, fatal};
 use crate::connector::endpoint::Purpose;
 use crate::connector::receipts::{Answer, Receipts};
 use crate::connector::{Dial, Link, Linked, Refusal, Sink, SinkEvent, Writing};
@@ -18,6 +19,8 @@ const STREAM_LIST: &str = "$JS.API.STREAM.LIST";
 const STREAMS_TOKEN: &str = "streams";
 /// JetStream's errors for a message, or its headers, past the stream's size limit.
 const TOO_LARGE: [u64; 2] = [10054, 10097];
+/// JetStream's errors for an account, or a server, that has it switched off.
+const NOT_ENABLED: [u64; 2] = [10039, 10076];
 /// A cluster that has just lost its leader lists nothing for seconds. After this long, the last list serves.
 const LISTING_PATIENCE: Duration = Duration::from_millis(500);
 /// A stream stores only the first message with each value of this header.
@@ -33,7 +36,7 @@ struct NatsSink {
     plain_headers: Vec<u8>,
     /// The subjects of the account's streams. `None` until they have been listed once, or the first heartbeat is due.
     streams: Option<Index<()>>,
-    listing: Vec<String>,
+    listing: BTreeSet<String>,
     may_list: bool,
     /// Stream messages in flight by ticket, since a denied publish is reported only by its subject.
     awaited: std::collections::VecDeque<(u64, bytes::Bytes)>,
@@ -45,21 +48,22 @@ pub(super) async fn open(dial: Dial, Writing { multiplies, .. }: Writing) -> Lin
     let (receipts, listing, awaited) = Default::default();
     let (opened, plain_headers) = (Instant::now(), header_block(&Meta::default(), &dial.identity.mark));
     // Without JetStream nobody answers, and a subscriber to `>` even keeps the server from saying so.
-    let (streams, may_list) =
-        ((!session.info.jetstream).then(Index::default), session.info.jetstream || !session.info.cluster.is_empty());
+    let may_list = session.info.jetstream || !session.info.cluster.is_empty();
+    let known = || dial.confirming.lock().as_ref().filter(|_| may_list).map(index).unwrap_or_default();
+    let streams = (!session.info.jetstream).then(known);
     let mut sink =
         NatsSink { session, receipts, plain_headers, dial, opened, multiplies, streams, listing, may_list, awaited };
     sink.list_streams(0);
     Ok(Box::new(sink))
 }
 
-fn index(subjects: &[String]) -> Index<()> {
+fn index(subjects: &BTreeSet<String>) -> Index<()> {
     let mut index = Index::default();
     subjects.iter().for_each(|subject| *index.entry(&read_filter(subject).into()));
     index
 }
 
-/// Gives the message an id that a repeat of it shares, but no other message made from the same original does.
+/// Of the messages made from one original, only those with the same subject and payload then share an id.
 fn with_own_id(meta: &Meta, address: &Address, payload: &[u8]) -> Meta {
     let mut meta = meta.clone();
     for (_, id) in meta.headers.iter_mut().filter(|(name, _)| name == ID_HEADER) {
@@ -85,9 +89,14 @@ impl NatsSink {
     }
 
     fn read_streams(&mut self, page: &Value) {
-        // A cluster between two leaders cannot list anything, which does not mean that it has no streams.
-        if api_error(page).is_some() && page["error"]["code"] == 503 && page["error"]["err_code"] == 10008 {
+        let code = api_error(page).map(|(code, _)| code);
+        if code == Some(NO_METADATA_LEADER) {
             return;
+        }
+        // A list that fails, or that leaves out streams with no leader, does not mean that those are gone.
+        let has_failed = page.is_null() || code.is_some_and(|code| !NOT_ENABLED.contains(&code));
+        if has_failed || page["missing"].get(0).is_some() {
+            self.listing.extend(self.dial.confirming.lock().iter().flatten().cloned());
         }
         let streams = page["streams"].as_array().map_or(&[][..], Vec::as_slice);
         let subjects = streams
@@ -100,7 +109,7 @@ impl NatsSink {
             self.list_streams(listed);
         } else {
             self.streams = Some(index(&self.listing));
-            *self.dial.notes.lock() = Some(std::mem::take(&mut self.listing));
+            *self.dial.confirming.lock() = Some(std::mem::take(&mut self.listing));
         }
     }
 
@@ -159,7 +168,7 @@ impl NatsSink {
 impl Link for NatsSink {
     fn flush(&mut self, cx: &mut Context<'_>, listening: bool) -> Linked<bool> {
         if self.streams.is_none() && self.opened.elapsed() > LISTING_PATIENCE.min(self.dial.endpoint.heartbeat / 2) {
-            self.streams = self.dial.notes.lock().as_deref().map(index);
+            self.streams = self.dial.confirming.lock().as_ref().map(index);
         }
         if self.session.wire.beat(cx, listening)? {
             self.receipts.sent_fence();

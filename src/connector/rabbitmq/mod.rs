@@ -40,6 +40,14 @@ impl Connector for RabbitMq {
         NAMING
     }
 
+    fn namespace<'a>(&self, url: &'a url::Url) -> &'a str {
+        url.path().trim_start_matches('/')
+    }
+
+    fn demand_schemes(&self) -> &'static [&'static str] {
+        &["http", "https"]
+    }
+
     fn signal(&self, endpoint: &Endpoint) -> Signal {
         let events = format!("bindings on `{}`, pushed by the `rabbitmq_event_exchange` plugin", endpoint.exchange);
         match &endpoint.demand_via {

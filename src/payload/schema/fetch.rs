@@ -32,6 +32,10 @@ pub struct FetchError {
 }
 
 impl Instance {
+    pub fn named<'a>(instances: &'a std::collections::BTreeMap<String, Self>, name: &str) -> Result<&'a Self, String> {
+        instances.get(name).ok_or_else(|| format!("the instance `{name}` is not in `schema.instances`"))
+    }
+
     /// The parsed schema, and its bytes for the cache.
     pub async fn fetch(&self, id: &TableId) -> Result<(Table, Vec<u8>), Box<FetchError>> {
         let mut url = self.url.clone();

@@ -45,12 +45,14 @@ impl Relay {
     pub async fn reports(&self) -> Vec<ServiceReport> {
         let stand_in = |entry: &Entry, state, reason| {
             let mut report = ServiceReport { state, reasons: vec![reason], ..ServiceReport::outline(&entry.plan) };
-            report.set_aside = entry.last_report.as_ref().map_or(0, |last| last.set_aside);
-            for last in entry.last_report.iter().flat_map(|last| &last.targets) {
+            let Some((last, since)) = &entry.last_report else { return report };
+            report.set_aside = last.set_aside;
+            for last in &last.targets {
                 if let Some(target) = report.targets.iter_mut().find(|target| target.name == last.name) {
                     (target.counters, target.pending, target.disk_bytes) =
                         (last.counters.clone(), last.pending, last.disk_bytes);
-                    target.oldest_pending_ms = last.oldest_pending_ms;
+                    let waited = if last.pending > 0 { since.elapsed().as_millis() as u64 } else { 0 };
+                    target.oldest_pending_ms = last.oldest_pending_ms + waited;
                 }
             }
             report
@@ -91,7 +93,7 @@ impl Relay {
         id: Option<u64>,
     ) -> Result<Vec<AsideOutcome>, ControlError> {
         let mut stored = Vec::new();
-        for plan in self.dormant().iter().filter(|plan| service.is_none_or(|name| name == plan.name)) {
+        for plan in &self.dormant(|entry| service.is_none_or(|name| name == entry.plan.name)) {
             stored.extend(dormant::set_aside(&self.shared.store, plan).await);
         }
         let Some(name) = service else {
@@ -99,13 +101,15 @@ impl Relay {
             return Ok([self.ask(list, |_, _, _| Vec::new()).await.concat(), stored].concat());
         };
         let commands = self.wishes.lock().entries.get(name).map(|entry| entry.commands.clone());
-        let commands = commands.ok_or_else(|| ControlError::NotFound(format!("there is no service named `{name}`")))?;
+        let commands = commands.ok_or_else(|| ControlError::no_service(name))?;
         if commands.is_none() && action == AsideAction::List {
             stored.retain(|outcome| outcome.is_chosen(target.as_deref(), id));
             return Ok(stored);
         }
         let (answer, reply) = oneshot::channel();
-        let stopped = || ControlError::Conflict(format!("`{name}` is not running here; resume it first"));
+        let stopped = || {
+            ControlError::Conflict(format!("`{name}` is not running on this relay, so its messages can only be listed"))
+        };
         commands
             .ok_or_else(stopped)?
             .send(Command::Aside { action, target, id, answer })

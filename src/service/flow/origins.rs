@@ -2,11 +2,11 @@
 
 use std::task::Context;
 
-use super::Turn;
-use super::flow::Flow;
-use super::tables::Tables;
+use super::Flow;
 use crate::delivery::{Aside, Backlog, Item};
 use crate::payload::schema::TableId;
+use crate::service::Turn;
+use crate::service::tables::Tables;
 use crate::topic::Address;
 
 /// How many held or set-aside messages re-enter in one turn.

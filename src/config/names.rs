@@ -1,0 +1,35 @@
+//! The short texts that a configuration names things with, each checked.
+
+use crate::topic::{Filter, path};
+
+pub(super) fn branch(text: &str) -> Result<Filter, String> {
+    let wildcard =
+        text.starts_with(['?', '>']) || text.split('/').any(|level| matches!(level, "#" | "+" | "*" | ".*" | ">"));
+    if wildcard {
+        return Err(format!(
+            "`{text:.60}` looks like a selector; write a plain path such as `fx/`, or `/` for the whole tree"
+        ));
+    }
+    if text.trim() != text {
+        return Err("this starts or ends with a space; remove it".into());
+    }
+    path::check(text)
+        .map(|()| Filter::branch(text))
+        .map_err(|cause| format!("{cause}; write a branch such as `fx/`, or `/` for the whole tree"))
+}
+
+pub(super) fn check_name(name: &str) -> Result<(), &'static str> {
+    let valid = (1..=200).contains(&name.len()) && !name.contains(|c: char| c == '/' || c.is_control());
+    valid.then_some(()).ok_or("write a name of 1 to 200 bytes without `/` or control characters")
+}
+
+/// What stands between the levels of a channel's name.
+pub fn separator(text: &str) -> Result<char, &'static str> {
+    let single = text.parse::<char>().ok().filter(|c| c.is_ascii_punctuation() && *c != '%');
+    single.ok_or("write one punctuation character other than `%` as the separator, such as `:`")
+}
+
+/// The name of an exchange or a queue.
+pub fn short_name(name: &str) -> Result<String, &'static str> {
+    if (1..=255).contains(&name.len()) { Ok(name.into()) } else { Err("write a name of 1 to 255 bytes") }
+}
