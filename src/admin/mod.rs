@@ -55,12 +55,26 @@ pub async fn serve(admin: Admin, listener: TcpListener) -> std::io::Result<()> {
         .route("/readyz", get(ready))
         .merge(protected)
         .layer(middleware::from_fn_with_state(on_loopback, guard::host_and_origin))
-        .layer(DefaultBodyLimit::max(1 << 20));
+        .layer(DefaultBodyLimit::max(1 << 20))
+        .layer(middleware::map_response(as_failure));
     axum::serve(listener, router.with_state(admin)).await
 }
 
 fn failure(status: StatusCode, message: &str) -> Response {
     (status, Json(json!({"error": message}))).into_response()
+}
+
+/// Gives the router's own refusals the form of the others.
+async fn as_failure(response: Response) -> Response {
+    let is_json = response.headers().get(header::CONTENT_TYPE).is_some_and(|kind| kind == "application/json");
+    if is_json || !response.status().is_client_error() {
+        return response;
+    }
+    let (mut parts, body) = response.into_parts();
+    let text = axum::body::to_bytes(body, 4096).await.ok().filter(|text| !text.is_empty());
+    let text = text.map_or(parts.status.to_string(), |text| String::from_utf8_lossy(&text).into());
+    [header::CONTENT_TYPE, header::CONTENT_LENGTH].into_iter().for_each(|name| drop(parts.headers.remove(name)));
+    (parts, Json(json!({"error": text}))).into_response()
 }
 
 impl IntoResponse for ControlError {

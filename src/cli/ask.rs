@@ -63,6 +63,9 @@ impl Options {
         let status = response.status();
         let body: Value = serde_json::from_slice(&http::body(response, 256 << 20).await?)
             .map_err(|_| format!("{place} is not a relay's admin port ({status})"))?;
+        if status == reqwest::StatusCode::UNAUTHORIZED {
+            return Err("the admin token is missing or wrong; give it with --token or TOPIC_RELAY_TOKEN".into());
+        }
         if !status.is_success() {
             return Err(printable(body["error"].as_str().unwrap_or(status.as_str())));
         }

@@ -66,11 +66,15 @@ pub(super) struct SubOptions {
     #[arg(long, short = 'n', value_name = "N")]
     count: Option<usize>,
     /// Exit after this many seconds: with status 1 if --count has not been reached
-    #[arg(long, value_name = "SECONDS")]
-    timeout: Option<u64>,
+    #[arg(long, value_name = "SECONDS", value_parser = seconds)]
+    timeout: Option<Duration>,
     /// Print each message as an event of the WebSocket protocol
     #[arg(long)]
     json: bool,
+}
+
+fn seconds(text: &str) -> Result<Duration, &'static str> {
+    text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok()).ok_or("write a number of seconds")
 }
 
 fn topic_type(name: &str) -> Outcome<TopicType> {
@@ -130,7 +134,7 @@ pub(super) async fn subscribe(options: SubOptions) -> Outcome {
         }
         Ok(())
     };
-    let limit = Duration::from_secs(options.timeout.unwrap_or(u64::MAX));
+    let limit = options.timeout.unwrap_or(Duration::MAX);
     tokio::select! {
         _ = signals.wants_reload() => Ok(()),
         outcome = tokio::time::timeout(limit, printing) => match outcome {

@@ -49,7 +49,8 @@ pub fn load(paths: &[PathBuf]) -> Result<Plan, Vec<Diagnostic>> {
         }
     }
     let first = paths.first().and_then(|path| std::path::absolute(path).ok()).unwrap_or_default();
-    load_sources(sources, first.parent().unwrap_or(&first))
+    let origin = first.file_name().unwrap_or_default().display().to_string();
+    load_sources(sources, first.parent().unwrap_or(&first)).map(|plan| Plan { origin, ..plan })
 }
 
 fn files(path: &Path) -> io::Result<Vec<PathBuf>> {
@@ -195,6 +196,7 @@ impl Parts {
             findings.warn(place, "a service runs on one relay at a time, so clients of the others' embedded servers get nothing from it; give `diffusion` a `url`");
         }
         let plan = Plan {
+            origin: String::new(),
             cluster: cluster.and_then(|(cluster, place)| read_cluster(cluster, id.is_some(), &place, &mut findings)),
             id: id.map(|(id, _)| id),
             embedded,

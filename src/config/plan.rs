@@ -20,6 +20,8 @@ pub struct Plan {
     pub embedded: Option<server::Settings>,
     pub services: Vec<Arc<ServicePlan>>,
     pub data_directory: PathBuf,
+    /// The name of the first file or folder that it was read from.
+    pub origin: String,
     /// `None` leaves the admin port at its default, where failing to bind it is not fatal.
     pub admin: Option<Admin>,
     pub cluster: Option<Cluster>,

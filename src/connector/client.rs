@@ -118,6 +118,7 @@ impl Subscriber {
 
     fn take(&mut self, event: SourceEvent) -> Linked<()> {
         match event {
+            SourceEvent::CaughtUp => {}
             SourceEvent::Answered { refusal: Some(reason), .. } => {
                 return Err(LinkError::Refused(format!("the subscription is refused: {reason}")));
             }

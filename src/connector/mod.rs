@@ -103,6 +103,21 @@ pub enum LinkError {
     Poisoned(String),
 }
 
+impl LinkError {
+    /// The usual refusal of a login.
+    fn bad_login() -> Self {
+        Self::Refused(format!("the login was refused; check {LOGIN_KEYS}"))
+    }
+
+    fn about(mut self, subject: &str) -> Self {
+        let (Self::Down(text) | Self::Refused(text) | Self::Poisoned(text)) = &mut self;
+        *text = format!("{subject}: {text}");
+        self
+    }
+}
+
+const LOGIN_KEYS: &str = "`principal` and `password`, or the login in the URL";
+
 pub type Linked<T> = Result<T, LinkError>;
 
 pub trait Connector: Sync {
@@ -150,7 +165,7 @@ pub enum Reading {
 pub struct Writing {
     pub queue: Option<String>,
     pub properties: Properties,
-    /// Where to look for current values that an earlier run left.
+    /// Where to look for the copies that earlier connections left.
     pub leftovers: Vec<Filter>,
     /// Messages may be renamed or split, so one that the source identifies can become several on this server.
     pub multiplies: bool,
@@ -166,8 +181,17 @@ pub trait Link: Send {
 }
 
 pub enum SourceEvent {
-    Message { name: Bytes, tag: Tag, message: Message },
-    Answered { request: u64, refusal: Option<String> },
+    Message {
+        name: Bytes,
+        tag: Tag,
+        message: Message,
+    },
+    Answered {
+        request: u64,
+        refusal: Option<String>,
+    },
+    /// What came before this was queued in a resumed session, and is no answer to any request of this connection.
+    CaughtUp,
 }
 
 pub trait Source: Link {
@@ -224,7 +248,11 @@ pub enum SinkEvent {
     },
     /// The last message confirmed had no subscriber.
     Unheard,
-    Leftover(String),
+    /// A copy that this service has made. It `stands_in` if it was written as [`crate::topic::Role::Latest`].
+    Leftover {
+        path: std::sync::Arc<str>,
+        stands_in: bool,
+    },
     LeftoversListed,
 }
 
@@ -239,11 +267,6 @@ pub trait Sink: Link {
 
     /// Appends what has arrived. Returns whether more may be ready at once.
     fn read(&mut self, cx: &mut Context<'_>, events: &mut Vec<SinkEvent>) -> Linked<bool>;
-
-    /// Whether the server is known to still hold the values of the previous connection.
-    fn kept_values(&self) -> bool {
-        false
-    }
 
     /// Why the server has said that it is not reading.
     fn blocked(&self) -> Option<&str> {

@@ -113,38 +113,39 @@ impl Backlog {
         }
     }
 
+    /// Returns the ordinal under which it waits.
     #[inline(always)]
-    pub fn push(&mut self, item: Item) {
+    pub fn push(&mut self, item: Item) -> u64 {
         self.counters.received += 1;
         if self.behind { self.push_waiting(item) } else { self.append(item) }
     }
 
-    fn push_waiting(&mut self, mut item: Item) {
+    fn push_waiting(&mut self, mut item: Item) -> u64 {
         item.message = item.message.detached();
-        if self.limits.skip_to_newest && self.supersede(&item) {
-            return self.counters.count_drop(DropReason::Superseded, 1);
-        }
-        self.append(item);
+        let replaced = self.limits.skip_to_newest.then(|| self.supersede(&item)).flatten();
+        replaced.inspect(|_| self.counters.count_drop(DropReason::Superseded, 1)).unwrap_or_else(|| self.append(item))
     }
 
     #[inline(always)]
-    fn append(&mut self, item: Item) {
+    fn append(&mut self, item: Item) -> u64 {
         self.fresh.push(Item { ordinal: self.next, ..item });
         self.next += 1;
+        self.next - 1
     }
 
-    /// Puts the message in the place of its topic's waiting one, if that is still only in memory.
-    fn supersede(&mut self, item: &Item) -> bool {
-        let first = self.next - self.fresh.items.len() as u64;
-        let newest = self.newest.entry(lane(item)).or_insert(self.next);
-        let changeable = *newest >= first.max(self.spool.writing_to().unwrap_or(0));
+    /// Puts the message in the place of its topic's waiting one, if that is the topic's last and still only in memory.
+    fn supersede(&mut self, item: &Item) -> Option<u64> {
+        let (first, (path, is_event)) = (self.next - self.fresh.items.len() as u64, lane(item));
+        let other = self.newest.get(&(path.clone(), !is_event)).copied();
+        let newest = self.newest.entry((path, is_event)).or_insert(self.next);
+        let changeable = *newest >= first.max(self.spool.writing_to().unwrap_or(0)) && other < Some(*newest);
         let Some(waiting) = changeable.then(|| self.fresh.items.get_mut((*newest - first) as usize)).flatten() else {
             *newest = self.next;
-            return false;
+            return None;
         };
         self.fresh.bytes = self.fresh.bytes + item.message.weight() - waiting.message.weight();
         waiting.message = item.message.clone();
-        true
+        Some(*newest)
     }
 
     /// The next item to send. The caller then calls [`Self::sent`], or takes it and counts what became of it.
@@ -373,7 +374,8 @@ impl Backlog {
         fronts.chain(self.spool.first_unread().map(|header| (header.key, header.at))).min()
     }
 
-    fn floor(&self) -> u64 {
+    /// Every item below this ordinal is finished with.
+    pub fn floor(&self) -> u64 {
         self.oldest().map_or(self.next, |(ordinal, _)| ordinal)
     }
 }

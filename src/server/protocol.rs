@@ -98,6 +98,7 @@ pub enum Notice {
     },
     Owned {
         path: Arc<str>,
+        stand_in: bool,
     },
 }
 
@@ -139,6 +140,7 @@ struct Fields<'a> {
     topic_type: Option<TopicType>,
     retain: Option<bool>,
     restore: bool,
+    stand_in: bool,
     pad: Option<(String, String)>,
     headers: Vec<(String, String)>,
     via: Option<String>,
@@ -201,6 +203,7 @@ impl Fields<'_> {
             message.role = match (self.retain, self.restore) {
                 (Some(false), _) => Role::Event,
                 (_, true) => Role::Restore,
+                _ if self.stand_in => Role::Latest,
                 _ => Role::Value,
             };
         }
@@ -256,6 +259,7 @@ fn write_message(out: &mut Vec<u8>, ops: [&str; 2], path: &str, message: &Messag
     match message.role {
         Role::Event => field(out, ",\"retain\":false"),
         Role::Restore => field(out, ",\"restore\":true"),
+        Role::Latest => field(out, ",\"standIn\":true"),
         Role::Value | Role::Removal => {}
     }
     let (mut headers, mut via) = (Vec::new(), Cow::Borrowed(mark));
@@ -368,7 +372,7 @@ impl Event {
             "wanted" => Notice::Wanted { branch: branch(), selector: required(fields.selector, "selector")? },
             "unwanted" => Notice::Unwanted { branch: branch(), selector: required(fields.selector, "selector")? },
             "synced" => Notice::Synced { branch: branch() },
-            "owned" => Notice::Owned { path: required(fields.path, "path")?.0.into() },
+            "owned" => Notice::Owned { path: required(fields.path, "path")?.0.into(), stand_in: fields.stand_in },
             _ => return Ok(None),
         };
         Ok(Some(notice.into()))

@@ -165,9 +165,10 @@ impl State {
                 client.outbox.answer(Notice::Hello { max_frame_bytes: self.settings.max_frame_bytes });
             }
             Request::Owned if client.owner.is_some() => {
-                let owned =
-                    self.topics.owned(&client.owner, |_| true).into_iter().filter(|path| client.rights.may_write(path));
-                owned.for_each(|path| client.outbox.answer(Notice::Owned { path }));
+                for (path, topic) in self.topics.owned(&client.owner).filter(|(path, _)| client.rights.may_write(path))
+                {
+                    client.outbox.answer(Notice::Owned { path: path.clone(), stand_in: !topic.is_firm });
+                }
             }
             Request::Owned | Request::Ping => {}
         }
@@ -214,7 +215,8 @@ impl State {
     }
 
     fn remove_owned(&mut self, owner: &Owner, persistence: Persistence) {
-        for path in self.topics.owned(owner, |properties| properties.persistence == persistence) {
+        let ending = self.topics.owned(owner).filter(|(_, topic)| topic.properties.persistence == persistence);
+        for path in ending.map(|(path, _)| path.clone()).collect::<Vec<_>>() {
             let outcome = self.topics.remove(&path, Message::new(Role::Removal, ""), owner);
             self.announce(&path, outcome);
         }

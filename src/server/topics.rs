@@ -24,6 +24,8 @@ pub(super) struct Topic {
     pub properties: Properties,
     pub latest: Option<(u64, Arc<Update>)>,
     pub history: Option<Box<History>>,
+    /// Its owner has set the value in earnest, and not as a stand-in. Not stored, since a relay restores what it has.
+    pub is_firm: bool,
     /// What a yielding owner would publish here, kept for when this topic is removed.
     standby: Option<Box<Topic>>,
     /// The sessions that get its updates, and the generation of subscriptions that this list reflects.
@@ -62,13 +64,16 @@ impl Topic {
     }
 
     fn write(&mut self, path: &Arc<str>, mut message: Message) -> Option<Arc<Update>> {
-        if message.role == Role::Restore {
-            let same = |(_, latest): &(u64, Arc<Update>)| latest.message.payload == message.payload;
-            if self.latest.as_ref().is_some_and(same) {
-                return None;
-            }
-            message.role = Role::Value;
-        }
+        self.is_firm |= matches!(message.role, Role::Value | Role::Restore);
+        let is_same = |(_, latest): &(u64, Arc<Update>)| {
+            (&latest.message.payload, latest.message.topic_type) == (&message.payload, message.topic_type)
+        };
+        message.role = match message.role {
+            Role::Restore if self.latest.as_ref().is_some_and(is_same) => return None,
+            Role::Latest if self.is_firm => Role::Event,
+            Role::Restore | Role::Latest => Role::Value,
+            role => role,
+        };
         let update = Update::new(path.clone(), message);
         if update.message.role == Role::Value {
             let range = self.properties.time_series;
@@ -94,12 +99,14 @@ impl Topics {
         self.by_path.select(pattern.cover()).filter(|(path, _)| pattern.matches(path))
     }
 
-    /// The paths where `owner` holds the topic, or stands by for it, with properties that pass `test`.
-    pub fn owned(&self, owner: &Owner, test: impl Fn(&Properties) -> bool) -> Vec<Arc<str>> {
-        let holds = |topic: &Topic| topic.owner == *owner && test(&topic.properties);
-        let owned =
-            self.by_path.iter().filter(|(_, topic)| holds(topic) || topic.standby.as_deref().is_some_and(holds));
-        owned.map(|(path, _)| path.clone()).collect()
+    /// The topics that `owner` holds, or stands by with.
+    pub fn owned<'a>(&'a self, owner: &'a Owner) -> impl Iterator<Item = (&'a Arc<str>, &'a Topic)> {
+        self.by_path.iter().filter_map(move |(path, topic)| {
+            Some((
+                path,
+                [Some(topic), topic.standby.as_deref()].into_iter().flatten().find(|topic| topic.owner == *owner)?,
+            ))
+        })
     }
 
     pub fn set(
@@ -128,7 +135,7 @@ impl Topics {
                 Topic { standby: Some(Box::new(Topic { standby: None, ..std::mem::take(topic) })), ..Topic::default() };
         }
         if is_new || changes_hands {
-            topic.owner = owner.clone();
+            (topic.owner, topic.is_firm) = (owner.clone(), false);
         }
         topic.properties = properties;
         Ok(Outcome { update: topic.write(path, message), presence_changed: is_new || changes_hands })

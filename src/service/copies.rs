@@ -1,14 +1,17 @@
 //! Keeps each target's copies true to the source's current values, through changes of demand and broken links.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
 use foldhash::HashSet;
 
 use super::Turn;
 use super::routes::{Current, Routes};
-use super::target::Target;
+use super::target::{Cue, Target};
 use crate::demand::{Knowledge, Subscriptions};
 use crate::topic::{Filter, Message, Pattern, Role};
+
+const CURRENT: Cue = Cue { has_value: true, is_news: false };
 
 pub(super) struct Copies<'a> {
     pub routes: &'a mut Routes,
@@ -23,13 +26,18 @@ impl Copies<'_> {
         let topic = self.routes.get(id);
         let mut is_replay = false;
         match message.role {
-            Role::Value | Role::Restore => {
+            Role::Value | Role::Restore | Role::Latest => {
                 is_replay = !queued
                     && topic
                         .current
                         .as_ref()
                         .is_some_and(|current| current.replay_due && current.message.payload == message.payload);
-                let current = Current { message: message.detached(), is_confirmed: true, replay_due: queued };
+                let current = Current {
+                    message: message.detached(),
+                    is_confirmed: true,
+                    replay_due: queued,
+                    needs_replay: false,
+                };
                 match &mut topic.current {
                     Some(old) => **old = current,
                     empty => *empty = Some(Box::new(current)),
@@ -38,11 +46,12 @@ impl Copies<'_> {
             Role::Removal => topic.current = None,
             Role::Event => {}
         }
+        let cue = Cue { has_value: topic.current.is_some(), is_news: queued };
         for (route, target) in topic.routes.iter_mut().zip(self.targets.iter_mut()) {
             if is_replay && route.has_copy {
                 target.outlet.backlog.pass_over(None)
             } else {
-                target.offer(route, message, self.turn)
+                target.offer(route, message, cue, self.turn)
             }
         }
         self.routes.file(id);
@@ -58,6 +67,7 @@ impl Copies<'_> {
             let Ok(address) = &route.address else { continue };
             // A server that keeps nothing cannot greet a later subscriber, so the relay does, if nobody else would hear it twice.
             let greets = !target.plan.endpoint.kind.capabilities().retains
+                && !target.presumes
                 && target.demand.sole_asker(&address.path).is_some_and(|asker| arrived.contains(asker));
             if !route.wanted {
                 if std::mem::take(&mut route.has_copy) && target.removes_copies() {
@@ -66,24 +76,22 @@ impl Copies<'_> {
             } else if let Some(current) =
                 topic.current.as_ref().filter(|current| current.is_confirmed && (!route.has_copy || greets))
             {
-                target.offer(route, &current.message, self.turn);
+                target.offer(route, &current.message, CURRENT, self.turn);
             }
             self.routes.file(id);
         }
     }
 
-    /// A target may have lost its values, so it gets the current ones again.
+    /// A target may have lost its values, so it gets the current ones again, apart from those that are on their way.
     pub fn restore(&mut self, index: usize) {
-        let retains = self.targets[index].plan.retains;
+        let (retains, floor) = (self.targets[index].plan.retains, self.targets[index].outlet.backlog.floor());
         for id in self.routes.all_kept().into_iter().filter(|_| retains) {
             let topic = self.routes.judge(id, self.targets, self.subscriptions);
             let route = &mut topic.routes[index];
-            if let Some(current) = topic.current.as_ref().filter(|_| route.wanted && route.has_copy) {
-                self.targets[index].offer(
-                    route,
-                    &Message { role: Role::Restore, ..current.message.clone() },
-                    self.turn,
-                );
+            let is_due = route.wanted && route.has_copy && route.value_end <= floor;
+            if let Some(current) = topic.current.as_ref().filter(|_| is_due) {
+                let message = Message { role: Role::Restore, ..current.message.clone() };
+                self.targets[index].offer(route, &message, CURRENT, self.turn);
             }
         }
     }
@@ -102,20 +110,28 @@ impl Copies<'_> {
         any
     }
 
+    /// Every value so far has come from a resumed session's queue, or from before the break.
+    pub fn expect_replays(&mut self) {
+        for id in self.routes.all_kept() {
+            self.routes.get(id).current.iter_mut().for_each(|current| current.needs_replay = true);
+        }
+    }
+
     /// The source has sent every current value that is subscribed to. What it did not send no longer exists.
     pub fn audit(&mut self) {
         for id in self.routes.all_kept() {
-            match &mut self.routes.judge(id, self.targets, self.subscriptions).current {
-                Some(current) if !current.is_confirmed => self.dispatch(id, &Message::new(Role::Removal, ""), false),
-                Some(current) => current.replay_due = false,
+            let topic = self.routes.judge(id, self.targets, self.subscriptions);
+            let is_watched = topic.owner.is_some();
+            match &mut topic.current {
+                Some(current) if !current.is_confirmed || (current.needs_replay && is_watched) => {
+                    self.dispatch(id, &Message::new(Role::Removal, ""), false)
+                }
+                Some(current) => current.replay_due &= !is_watched,
                 None => {}
             }
         }
-        for index in 0..self.targets.len() {
-            let target = &self.targets[index];
-            if target.mirrors_values && self.knows_enough(index) {
-                self.remove_leftovers(index, true);
-            }
+        for index in (0..self.targets.len()).filter(|index| self.knows_enough(*index)).collect::<Vec<_>>() {
+            self.remove_leftovers(index, true);
         }
     }
 
@@ -128,7 +144,9 @@ impl Copies<'_> {
         let is_ours = target.removes_copies();
         let listed = std::mem::take(&mut target.outlet.tidings.leftovers).into_iter();
         target.leftovers.extend(
-            listed.filter(|path| !current.contains(&**path) && (is_ours || image.iter().any(|all| all.matches(path)))),
+            listed.filter(|(path, _)| {
+                !current.contains(&**path) && (is_ours || image.iter().any(|all| all.matches(path)))
+            }),
         );
     }
 
@@ -138,12 +156,15 @@ impl Copies<'_> {
         demand.is_settled() || (*demand.knowledge() == Knowledge::Provisional && !self.routes.resumed)
     }
 
-    /// Removes a target's leftovers: `all`, or those that no demand accounts for.
-    pub fn remove_leftovers(&mut self, index: usize, all: bool) {
+    /// Removes the leftovers that no demand accounts for and, once `audited`, those whose value the source has not sent.
+    pub fn remove_leftovers(&mut self, index: usize, audited: bool) {
         let judges = self.targets[index].removes_copies() && self.knows_enough(index);
         let target = &mut self.targets[index];
-        let stale: Vec<_> =
-            target.leftovers.extract_if(|path| all || (judges && !target.demand.may_explain(path))).collect();
+        let is_stale = |path: &Arc<str>, stands_in: &mut bool| match target.demand.may_explain(path) {
+            true => audited && !*stands_in,
+            false => judges,
+        };
+        let stale: Vec<_> = target.leftovers.extract_if(is_stale).map(|(path, _)| path).collect();
         for address in stale.into_iter().filter_map(|path| target.address(path).ok()).collect::<Vec<_>>() {
             target.remove_copy(address, self.turn);
         }

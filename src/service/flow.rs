@@ -19,7 +19,7 @@ use super::tables::{Outputs, Tables};
 use super::target::Target;
 use super::{Shared, Turn};
 use crate::config::ServicePlan;
-use crate::connector::{LinkError, SourceEvent};
+use crate::connector::{LinkError, Reading, SourceEvent};
 use crate::delivery::{Aside, Backlog, DropReason, Item};
 use crate::demand::{Closing, Knowledge, Step, Tag};
 use crate::net::pace;
@@ -49,6 +49,8 @@ pub(super) struct Flow {
     /// An earlier run's subscriptions may still be open: false until a fence has been asked for to discard them.
     discarding: Option<bool>,
     leftovers_due: bool,
+    /// The last message that no confirmed subscription covered: its topic, its payload, and the tags of its copies.
+    last_stray: Option<(usize, Bytes, Vec<Tag>)>,
 }
 
 impl Flow {
@@ -71,6 +73,7 @@ impl Flow {
             audit_at: None,
             discarding: None,
             leftovers_due: false,
+            last_stray: None,
             plan,
             shared,
         }
@@ -104,7 +107,7 @@ impl Flow {
         more |= self.acknowledge();
         let closing = Closing {
             // A successor that has yet to learn its demand may need what its predecessor had open.
-            open: steady && self.targets.iter().all(|target| !target.presumes || target.demand.is_settled()),
+            open: steady && self.targets.iter().all(|target| !target.presumes),
             inherited: steady && self.is_settled(),
         };
         if closing.inherited && self.discarding == Some(false) {
@@ -198,6 +201,11 @@ impl Flow {
             self.routes.invalidate();
             self.copies(turn).reconcile(index, &changes.touched);
         }
+        if self.targets[index].presumes && self.targets[index].demand.is_settled() {
+            // What its predecessor wanted may lie outside anything that it can want.
+            self.copies(turn).reconcile(index, &[(Filter::branch(""), None)]);
+            self.targets[index].presumes = false;
+        }
         if values_lost {
             self.copies(turn).restore(index);
         }
@@ -228,6 +236,7 @@ impl Flow {
         for event in events.drain(..) {
             match event {
                 SourceEvent::Message { name, tag, message } => self.accept(&name, tag, &message, turn),
+                SourceEvent::CaughtUp => self.copies(turn).expect_replays(),
                 SourceEvent::Answered { request, refusal } => {
                     self.routes.invalidate();
                     match self.intake.answered(request, refusal) {
@@ -274,7 +283,7 @@ impl Flow {
     pub fn disconnect(&mut self, cx: &mut Context<'_>, error: Option<LinkError>, turn: Turn) -> bool {
         self.intake.disconnect(cx, error);
         self.origins.retain(|(_, origin)| !matches!(origin, Origin::Source(_)));
-        (self.audit_at, self.discarding) = (None, None);
+        (self.audit_at, self.discarding, self.last_stray) = (None, None, None);
         self.routes.invalidate();
         self.copies(turn).doubt(&Filter::branch(""));
         true
@@ -304,15 +313,20 @@ impl Flow {
         {
             self.intake.subscriptions.inherit(&filter.into());
         }
+        let is_repeat = is_stray && (self.routes.get(id).owner.is_some() || self.is_twin(id, tag, &message.payload));
         let topic = self.routes.get(id);
         let is_needed = message.role != Role::Event || topic.routes.iter().any(|route| route.wanted);
         let is_echo = message.has_crossed(&self.shared.identity.mark);
+        topic.was_echo = is_echo;
+        if is_echo && matches!(self.plan.reading, Reading::Queue(_)) {
+            warn!("{}: discarded a message that a relay with this `id` had put in the queue", self.plan.name);
+        }
         if is_echo && message.role != Role::Event {
             // The value now comes from the other side, and is that service's to look after.
             topic.current = None;
             topic.routes.iter_mut().for_each(|route| route.has_copy = false);
         }
-        if (is_stray && topic.owner.is_some()) || !is_needed || is_echo {
+        if is_repeat || !is_needed || is_echo {
             self.routes.file(id);
             self.targets.iter_mut().for_each(|target| target.outlet.backlog.pass_over(None));
         } else if message.payload.len() > self.plan.source.max_message_bytes {
@@ -323,6 +337,20 @@ impl Flow {
             self.set_aside(id, message.clone(), DropReason::TooLarge, reason, turn);
         } else {
             self.process(id, message, is_stray, turn);
+        }
+    }
+
+    /// A resumed session has queued a copy for each of its subscriptions that match, one right after the other.
+    fn is_twin(&mut self, id: usize, tag: Tag, payload: &Bytes) -> bool {
+        match &mut self.last_stray {
+            Some((topic, bytes, tags)) if *topic == id && bytes == payload && !tags.contains(&tag) => {
+                tags.push(tag);
+                true
+            }
+            last => {
+                *last = Some((id, payload.clone(), vec![tag]));
+                false
+            }
         }
     }
 

@@ -17,10 +17,10 @@ const MAX_SLOTS: usize = 64;
 pub(super) fn establish(plan: &Plan) -> (Identity, Option<File>) {
     let home = format!("{}\n{}", gethostname::gethostname().display(), plan.data_directory.display());
     let home = format!("{:08x}", crc32fast::hash(home.as_bytes()));
-    let mark = plan
-        .id
-        .as_ref()
-        .map_or_else(|| format!("relay-{home}"), |id| utf8_percent_encode(id, NOT_IN_MARKS).to_string());
+    let mark = plan.id.as_ref().map_or_else(
+        || format!("relay-{home}{:08x}", crc32fast::hash(plan.origin.as_bytes())),
+        |id| utf8_percent_encode(id, NOT_IN_MARKS).to_string(),
+    );
     if plan.cluster.is_some() {
         return (Identity { tenant: mark.clone(), mark }, None);
     }

@@ -24,8 +24,8 @@ const FENCE_INTERVAL: Duration = Duration::from_millis(20);
 pub(super) struct Tidings {
     /// A new connection, to a server that may have lost the values it was given.
     pub values_lost: bool,
-    /// Copies that an earlier run made, or left in the spool.
-    pub leftovers: Vec<Arc<str>>,
+    /// Copies that earlier connections made, or an earlier run left in the spool, and whether each only stands in.
+    pub leftovers: Vec<(Arc<str>, bool)>,
     pub leftovers_listed: bool,
 }
 
@@ -93,8 +93,7 @@ impl Outlet {
     pub fn receive(&mut self, cx: &mut Context<'_>, board: Option<&Board>, turn: Turn) -> bool {
         let connector = self.plan.endpoint.kind.connector();
         if let Poll::Ready(Ok(())) = self.link.poll(cx, |dial| connector.sink(dial, self.writing.clone())) {
-            self.tidings.values_lost |=
-                self.link.connects > 1 && self.link.get().is_some_and(|sink| !sink.kept_values());
+            (self.tidings.values_lost, self.tidings.leftovers_listed) = (true, false);
             self.progressed = turn.now;
         }
         let Some(sink) = self.link.get_mut() else { return false };
@@ -120,10 +119,8 @@ impl Outlet {
                         board.note_unheard(&address.path, Duration::from_millis(turn.millis.saturating_sub(at) + 1));
                     }
                 }
-                SinkEvent::Leftover(path) => self.tidings.leftovers.push(path.into()),
-                SinkEvent::LeftoversListed => {
-                    self.tidings.leftovers_listed |= !std::mem::take(&mut self.writing.leftovers).is_empty()
-                }
+                SinkEvent::Leftover { path, stands_in } => self.tidings.leftovers.push((path, stands_in)),
+                SinkEvent::LeftoversListed => self.tidings.leftovers_listed = !self.writing.leftovers.is_empty(),
             }
         }
         self.events = events;
@@ -150,7 +147,9 @@ impl Outlet {
             filled = !sink.has_room();
             let Some(item) = (!filled).then(|| self.backlog.peek()).flatten() else { break };
             if item.ordinal < self.inherited_to {
-                self.tidings.leftovers.extend((item.message.role == Role::Value).then(|| item.address.path.clone()));
+                let (path, role) = (item.address.path.clone(), item.message.role);
+                let is_copy = !matches!(role, Role::Event | Role::Removal);
+                self.tidings.leftovers.extend(is_copy.then_some((path, role == Role::Latest)));
             }
             let limit = self.plan.endpoint.max_message_bytes;
             let written = match () {

@@ -23,6 +23,8 @@ pub(super) struct Topic {
     pub current: Option<Box<Current>>,
     /// When its last message arrived, in milliseconds since 1970.
     pub last_at: u64,
+    /// That message had crossed this relay before.
+    pub was_echo: bool,
     generation: u64,
     is_kept: bool,
 }
@@ -32,6 +34,8 @@ pub(super) struct Route {
     pub wanted: bool,
     /// The target has been given something that is current, or that must be removed in the end.
     pub has_copy: bool,
+    /// The backlog holds the copy until its floor has reached this.
+    pub value_end: u64,
     /// Nothing has been offered since demand last changed.
     pub is_new: bool,
 }
@@ -43,6 +47,8 @@ pub(super) struct Current {
     pub is_confirmed: bool,
     /// The source is about to send it again, which is no news unless it differs.
     pub replay_due: bool,
+    /// It came from the session's queue, which need not hold a later removal. So it stands only if it is sent again.
+    pub needs_replay: bool,
 }
 
 pub(super) struct Routes {
@@ -63,6 +69,7 @@ impl Route {
             address: path.ok_or(DropReason::Unmapped).and_then(|path| target.address(path)),
             wanted: false,
             has_copy: false,
+            value_end: 0,
             is_new: true,
         }
     }
@@ -103,6 +110,7 @@ impl Routes {
             routes,
             current: None,
             last_at: 0,
+            was_echo: false,
             generation: 0,
             is_kept: false,
         });
@@ -165,12 +173,17 @@ impl Routes {
         self.topics.iter().map(|(_, topic)| topic)
     }
 
-    /// The targets have changed. `earlier` gives each one's former position, if it had one.
+    /// The targets have changed. `earlier` gives each one's former position, or that of its predecessor.
     pub fn retarget(&mut self, targets: &[Target], earlier: &[Option<usize>]) {
         for (_, topic) in &mut self.topics {
             let mut old: Vec<Option<Route>> = std::mem::take(&mut topic.routes).into_iter().map(Some).collect();
             let route = |(target, earlier): (&Target, &Option<usize>)| {
-                earlier.and_then(|at| old[at].take()).unwrap_or_else(|| Route::new(&topic.path, target))
+                match earlier.and_then(|at| old[at].take()) {
+                    // A successor has a backlog of its own.
+                    Some(route) if target.presumes => Route { value_end: 0, ..route },
+                    Some(route) => route,
+                    None => Route::new(&topic.path, target),
+                }
             };
             topic.routes = targets.iter().zip(earlier).map(route).collect();
         }

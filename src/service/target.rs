@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::task::Context;
 use std::time::{Duration, Instant};
 
-use foldhash::HashSet;
+use foldhash::{HashMap, HashSet};
 use tracing::{info, warn};
 
 use super::leases::DEFAULT_TTL;
@@ -24,6 +24,15 @@ use crate::topic::{Address, Filter, Index, Message, Pattern, Role};
 const WATCHER_GRACE: Duration = Duration::from_secs(2);
 const MAX_TIMED_DEMANDS: usize = 1024;
 
+/// What the service knows of a message that it offers.
+#[derive(Clone, Copy)]
+pub(super) struct Cue {
+    /// The topic has a current value at the source.
+    pub has_value: bool,
+    /// It is certainly no repeat of a value from before this run.
+    pub is_news: bool,
+}
+
 pub(super) struct Target {
     pub plan: Arc<TargetPlan>,
     pub demand: Demand,
@@ -32,15 +41,13 @@ pub(super) struct Target {
     pub scope: Vec<Filter>,
     /// Set while it is being taken out of service: until when it may drain.
     pub leaving: Option<Instant>,
-    /// Copies from an earlier run that this one has not yet written or removed.
-    pub leftovers: HashSet<Arc<str>>,
-    /// Whether every copy on the target stands for a current value at the source.
-    pub mirrors_values: bool,
+    /// Copies from earlier that this run has not written or removed, and whether each only stands in for a value.
+    pub leftovers: HashMap<Arc<str>, bool>,
     /// Until its demand is known it takes everything, since messages may be owed to a predecessor's subscribers.
     pub presumes: bool,
     pub watcher_failure: Option<LinkError>,
-    /// Whether an event stays an event, and does not become the target's current value.
-    keeps_events: bool,
+    /// What an event becomes on a topic that has no current value at the source.
+    events_become: Role,
     watching: Option<(Arc<Observer>, Listener)>,
     leased: HashSet<Pattern>,
     /// Leases do not survive a restart, so for a while their holders may still be about to renew them.
@@ -54,10 +61,14 @@ pub(super) struct Target {
 impl Target {
     pub async fn open(shared: &Shared, service: &ServicePlan, plan: &TargetPlan) -> Self {
         let (plan, label) = (Arc::new(plan.clone()), format!("{}/{}", service.name, plan.name));
-        let (source, same_kind) = (service.source.kind.capabilities(), service.source.kind == plan.endpoint.kind);
-        let mirrors_values = source.retains && (same_kind || source.topic_properties);
+        let source_retains = service.source.kind.capabilities().retains;
+        let events_become = match () {
+            () if !plan.retains || service.source.kind == plan.endpoint.kind => Role::Event,
+            () if source_retains => Role::Latest,
+            () => Role::Value,
+        };
         let sweeps = plan.properties.persistence == Persistence::Service
-            || (plan.properties.persistence == Persistence::Server && mirrors_values);
+            || (plan.properties.persistence == Persistence::Server && source_retains);
         let leftovers = if sweeps && plan.retains { service.image(&plan) } else { Vec::new() };
         let multiplies = !plan.mapping.is_identity() || service.schema.is_some();
         let writing = Writing { queue: plan.queue.clone(), properties: plan.properties, leftovers, multiplies };
@@ -77,16 +88,16 @@ impl Target {
             outlet: Outlet::open(shared, &service.name, plan.clone(), writing).await,
             scope: service.scope(&plan),
             leaving: None,
-            leftovers: HashSet::default(),
+            leftovers: HashMap::default(),
             presumes: false,
             watcher_failure: None,
-            keeps_events: same_kind,
+            events_become,
             leased: HashSet::default(),
             leases_known_at: None,
             crowded: false,
             unserved: Index::default(),
             first_values: Default::default(),
-            mirrors_values,
+
             watching,
             demand,
             label,
@@ -171,13 +182,17 @@ impl Target {
         self.plan.endpoint.kind.capabilities().retains && self.plan.properties.persistence == Persistence::Service
     }
 
+    pub fn observer(&self) -> Option<Arc<Observer>> {
+        self.watching.as_ref().map(|(observer, _)| observer.clone())
+    }
+
     /// Stops taking part. Draining and closing are the service's to drive.
     pub fn leave(&mut self, deadline: Instant) {
-        (self.leaving, self.watching) = (Some(deadline), None);
+        (self.leaving, self.watching, self.presumes) = (Some(deadline), None, false);
     }
 
     /// Gives the target one message of a topic, or counts why not.
-    pub fn offer(&mut self, route: &mut Route, message: &Message, turn: Turn) {
+    pub fn offer(&mut self, route: &mut Route, message: &Message, cue: Cue, turn: Turn) {
         let address = match &route.address {
             _ if !route.wanted => return self.outlet.backlog.pass_over(None),
             Ok(address) => address,
@@ -190,8 +205,9 @@ impl Target {
                 return self.outlet.backlog.pass_over(None);
             }
             // An empty event must not erase a retained value.
-            Role::Event if retains && !self.keeps_events && !message.payload.is_empty() => Role::Value,
+            Role::Event if !cue.has_value && !message.payload.is_empty() => self.events_become,
             Role::Value | Role::Restore if !retains => Role::Event,
+            Role::Value if !route.has_copy && !cue.is_news => Role::Restore,
             role => role,
         };
         route.has_copy = match message.role {
@@ -199,22 +215,28 @@ impl Target {
             Role::Event => {
                 route.has_copy
                     || (self.removes_copies()
-                        && (role == Role::Value || self.plan.endpoint.kind.capabilities().topic_properties))
+                        && (role != Role::Event || self.plan.endpoint.kind.capabilities().topic_properties))
             }
-            Role::Value | Role::Restore => true,
+            _ => true,
         };
-        if !self.leftovers.is_empty() && role != Role::Event {
+        // A server that knows a stand-in from a value lets it pass by, and so keeps the old value.
+        let passes_by = |stands_in: &bool| {
+            role == Role::Latest && !stands_in && self.plan.endpoint.kind.capabilities().topic_properties
+        };
+        if !self.leftovers.is_empty()
+            && role != Role::Event
+            && !self.leftovers.get(&address.path).is_some_and(passes_by)
+        {
             self.leftovers.remove(&address.path);
         }
         if std::mem::take(&mut route.is_new) && !self.unserved.is_empty() {
             self.time_first_value(&address.path, turn.now);
         }
-        self.outlet.backlog.push(Item::new(
-            address.clone(),
-            Message { role, ..message.clone() },
-            turn.batch,
-            turn.millis,
-        ));
+        let item = Item::new(address.clone(), Message { role, ..message.clone() }, turn.batch, turn.millis);
+        let ordinal = self.outlet.backlog.push(item);
+        if role != Role::Event {
+            route.value_end = ordinal + 1;
+        }
     }
 
     pub fn remove_copy(&mut self, address: Arc<Address>, turn: Turn) {

@@ -259,6 +259,8 @@ impl Task {
             (&old.name, &old.endpoint, &old.mapping) == (&new.name, &new.endpoint, &new.mapping)
         };
         let predecessors: Vec<_> = self.flow.targets.iter().map(|target| target.plan.clone()).collect();
+        // A new watcher might not be able to name the subscribers that these have seen.
+        let _watchers: Vec<_> = self.flow.targets.iter().map(Target::observer).collect();
         let has_successor = |target: &Target| plan.targets.iter().any(|new| succeeds(&target.plan, new));
         if let Break::Deposed =
             self.retire(|target| !plan.targets.contains(&target.plan), SWAP_DRAIN, has_successor).await
@@ -274,13 +276,14 @@ impl Task {
                 Some(kept) => kept,
                 None => Target::open(&self.flow.shared, &plan, wanted).await,
             };
+            let predecessor = predecessors.iter().position(|old| succeeds(old, wanted));
             if position.is_none() {
                 let has_held = self.flow.tables.iter().flat_map(Tables::backlogs).any(|held| held.pending() > 0);
-                target.presumes = has_held || predecessors.iter().any(|old| succeeds(old, wanted));
+                target.presumes = has_held || predecessor.is_some();
             }
             target.set_leases(&plan, &self.leases);
             self.flow.targets.push(target);
-            earlier.push(position);
+            earlier.push(predecessor);
         }
         self.flow.routes.retarget(&self.flow.targets, &earlier);
         self.flow.plan = plan;

@@ -91,6 +91,9 @@ fn follow(flow: &Flow, index: usize, topic: &str, holds: &mut dyn FnMut(String))
     let last_at = flow.routes.by_path(&source).map(|seen| seen.last_at).filter(|at| *at > 0);
     let age = unix_millis().saturating_sub(last_at.ok_or("no message has come from the source on it")?);
     holds(format!("its last message came {:.1} s ago", age as f64 / 1000.0));
+    if flow.routes.by_path(&source).is_some_and(|seen| seen.was_echo) {
+        return Err("that message had crossed a relay with this `id` before, so it was ignored".into());
+    }
     let table = flow.plan.schema.as_ref().and_then(|schema| schema.table_of(&source).ok());
     flow.tables
         .iter()

@@ -32,9 +32,11 @@ pub enum Role {
     Event,
     /// Becomes the topic's current value.
     Value,
-    /// A current value sent again, in case the target has lost it.
+    /// A current value that the target may have already, in which case it is no news.
     Restore,
     Removal,
+    /// An event that stands in for the current value of a topic that has none of its own.
+    Latest,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

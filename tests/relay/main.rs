@@ -46,6 +46,7 @@ mod pairs;
 mod parsers;
 mod properties;
 mod protocol;
+mod replays;
 mod schemas;
 mod support;
 mod values;

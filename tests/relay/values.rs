@@ -5,14 +5,14 @@ use serde_json::{Value, json};
 use crate::support::*;
 
 /// What a new subscriber finds on a topic, without being demand for long.
-async fn current(server: &Broker, name: &str) -> Option<String> {
+pub async fn current(server: &Broker, name: &str) -> Option<String> {
     let mut client = server.subscriber(name).await;
     client.subscribe("end").await;
     client.publish("end", "").await;
     Some(client.next().await).filter(|got| got.name == name).map(|got| String::from_utf8(got.payload).unwrap())
 }
 
-async fn becomes(server: &Broker, name: &str, expected: Option<&str>) {
+pub async fn becomes(server: &Broker, name: &str, expected: Option<&str>) {
     until(
         &format!("{name} is {expected:?}"),
         async || current(server, name).await,

@@ -66,7 +66,7 @@ impl Session {
         match answer.code {
             ConnectReturnCode::Success => {}
             ConnectReturnCode::BadUserNamePassword | ConnectReturnCode::NotAuthorized => {
-                return Err(LinkError::Refused("the login was refused; check `principal` and `password`".into()));
+                return Err(LinkError::bad_login());
             }
             ConnectReturnCode::UnsupportedProtocolVersion | ConnectReturnCode::RefusedProtocolVersion => {
                 return Err(LinkError::Refused(NO_MQTT_5.into()));

@@ -1,8 +1,11 @@
 //! Publishes within the broker's announced limits. QoS 1 is confirmed by its PUBACK, QoS 0 by a later reply.
 
+use std::hash::BuildHasher;
 use std::task::Context;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
+use foldhash::HashMap;
 use rumqttc::mqttbytes::QoS;
 use rumqttc::mqttbytes::v5::{Packet, Publish, PublishProperties};
 
@@ -16,24 +19,31 @@ use crate::topic::{Address, Message, Meta, Role, VIA_HEADER, unix_millis};
 
 /// Publishes use the packet identifiers up to this one, and the search for leftovers those above.
 const PUBLISH_IDS: u64 = 1 << 15;
+/// Ends the owner's name on a stand-in.
+const STAND_IN: &str = "#latest";
+/// Others may change a retained value at any time, so what was listed is trusted no longer than this.
+const LISTING_LIFE: Duration = Duration::from_secs(60);
 
 struct MqttSink {
     session: Session,
     receipts: Receipts,
     mark: String,
-    owner: String,
-    /// For messages with no properties of their own, not retained and retained. Reused to save allocations.
-    plain: [Publish; 2],
+    /// For each way to publish, the owner to state: none for an event, and one for a value and for a stand-in.
+    owners: [Option<String>; 3],
+    /// For messages with no properties of their own, in the same order. Reused to save allocations.
+    plain: [Publish; 3],
     max_in_flight: usize,
     max_packet_bytes: usize,
     qos_1_allowed: bool,
     retain_allowed: bool,
     listing_leftovers: bool,
+    /// The hash of each listed value that has not been written since, by name.
+    listed: HashMap<Box<[u8]>, u64>,
+    opened: Instant,
 }
 
 pub(super) async fn open(dial: Dial, writing: Writing) -> Linked<Box<dyn Sink>> {
-    // The session holds nothing. That it has survived shows that the broker's retained values have too.
-    let mut session = Session::open(&dial, dial.name(Purpose::Sink), !dial.identity.mark.is_empty()).await?;
+    let mut session = Session::open(&dial, dial.name(Purpose::Sink), false).await?;
     let mut receipts = Receipts::default();
     for (id, filter) in
         (PUBLISH_IDS as u16 + 1..u16::MAX).step_by(2).zip(writing.leftovers.iter().filter_map(write_filter))
@@ -44,18 +54,21 @@ pub(super) async fn open(dial: Dial, writing: Writing) -> Linked<Box<dyn Sink>> 
     session.ping();
     receipts.sent_fence();
     let (mark, owner) = (dial.identity.mark.clone(), dial.owner());
+    let owners = [None, Some(owner.clone()), Some(owner + STAND_IN)];
     Ok(Box::new(MqttSink {
         max_in_flight: session.granted(|granted| granted.receive_max).map_or(u64::MAX, u64::from).clamp(1, PUBLISH_IDS)
             as usize,
         max_packet_bytes: session.max_packet_bytes(),
         qos_1_allowed: session.granted(|granted| granted.max_qos) != Some(0),
         retain_allowed: session.granted(|granted| granted.retain_available) != Some(0),
-        plain: [None, Some(owner.as_str())].map(|owner| packet(&Meta::default(), &mark, owner)),
+        plain: owners.each_ref().map(|owner| packet(&Meta::default(), &mark, owner.as_deref())),
         listing_leftovers: true,
         session,
         receipts,
         mark,
-        owner,
+        owners,
+        listed: HashMap::default(),
+        opened: Instant::now(),
     }))
 }
 
@@ -97,6 +110,9 @@ impl Link for MqttSink {
     fn flush(&mut self, cx: &mut Context<'_>, listening: bool) -> Linked<bool> {
         if self.session.wire.beat(cx, listening)? {
             self.receipts.sent_fence();
+            if self.opened.elapsed() > LISTING_LIFE {
+                self.listed = HashMap::default();
+            }
         }
         self.session.wire.flush(cx)
     }
@@ -108,13 +124,25 @@ impl Link for MqttSink {
 
 impl Sink for MqttSink {
     fn has_room(&self) -> bool {
-        self.session.wire.has_room() && self.receipts.awaited() < self.max_in_flight
+        !self.listing_leftovers && self.session.wire.has_room() && self.receipts.awaited() < self.max_in_flight
     }
 
     fn write(&mut self, address: &Address, message: &Message) -> Result<(), Refusal> {
-        let retain = message.role != Role::Event && self.retain_allowed;
-        let mut own = message.meta.as_deref().map(|meta| packet(meta, &self.mark, retain.then_some(&self.owner)));
-        let publish = own.as_mut().unwrap_or(&mut self.plain[usize::from(retain)]);
+        let way = match message.role {
+            Role::Event => 0,
+            role => usize::from(self.retain_allowed) * (1 + usize::from(role == Role::Latest)),
+        };
+        if way > 0
+            && !self.listed.is_empty()
+            && let Some(hash) = self.listed.remove(&*address.name)
+            && message.role == Role::Restore
+            && hash == self.listed.hasher().hash_one(&message.payload)
+        {
+            self.receipts.wrote_plain();
+            return Ok(());
+        }
+        let mut own = message.meta.as_deref().map(|meta| packet(meta, &self.mark, self.owners[way].as_deref()));
+        let publish = own.as_mut().unwrap_or(&mut self.plain[way]);
         let confirmed = self.qos_1_allowed && !message.unacknowledged;
         (publish.qos, publish.pkid) = if confirmed {
             (QoS::AtLeastOnce, (self.receipts.next_ticket() % PUBLISH_IDS) as u16 + 1)
@@ -153,10 +181,6 @@ impl Sink for MqttSink {
         self.receipts.report(events);
         outcome.map(|()| more)
     }
-
-    fn kept_values(&self) -> bool {
-        self.session.resumed
-    }
 }
 
 impl MqttSink {
@@ -175,8 +199,14 @@ impl MqttSink {
                 }
                 Incoming::Publish(publish) => {
                     publish.packet_id.into_iter().for_each(|id| self.session.acknowledge(id));
-                    if publish.retain && publish.owner.as_ref() == Some(&self.owner) {
-                        events.extend(NAMING.to_path(&publish.topic).map(SinkEvent::Leftover));
+                    let way = self.owners.iter().position(|owner| *owner == publish.owner).unwrap_or(0);
+                    if publish.retain
+                        && way > 0
+                        && let Some(path) = NAMING.to_path(&publish.topic)
+                    {
+                        let hash = self.listed.hasher().hash_one(&publish.payload);
+                        self.listed.extend((way == 1).then(|| (publish.topic[..].into(), hash)));
+                        events.push(SinkEvent::Leftover { path: path.into(), stands_in: way == 2 });
                     }
                 }
                 Incoming::Other(_) => {}

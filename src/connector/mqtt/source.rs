@@ -43,8 +43,8 @@ struct MqttSource {
     /// Requests by packet identifier, each with its filter.
     requests: HashMap<u16, (u64, String)>,
     last_packet_id: u16,
-    /// For each ping in flight, the request that it answers.
-    pings: VecDeque<Option<u64>>,
+    /// For each ping in flight, what its answer means.
+    pings: VecDeque<Option<SourceEvent>>,
     received: u64,
     /// Each with its position among the messages received.
     unacknowledged: VecDeque<(u64, u16)>,
@@ -52,14 +52,18 @@ struct MqttSource {
 
 pub(super) async fn open(dial: Dial, reading: Reading) -> Linked<Box<dyn Source>> {
     let name = dial.name(Purpose::Source);
-    let session = Session::open(&dial, name.clone(), reading == Reading::Durable).await?;
+    let mut session = Session::open(&dial, name.clone(), reading == Reading::Durable).await?;
+    let pings = VecDeque::from_iter(session.resumed.then_some(Some(SourceEvent::CaughtUp)));
+    if session.resumed {
+        session.ping();
+    }
     Ok(Box::new(MqttSource {
         holdings: Holdings::new(session.peer, name, !dial.identity.mark.is_empty()),
         tags_allowed: session.granted(|granted| granted.subscription_identifiers_available) != Some(0),
         session,
         requests: HashMap::default(),
         last_packet_id: 0,
-        pings: VecDeque::new(),
+        pings,
         received: 0,
         unacknowledged: VecDeque::new(),
     }))
@@ -107,7 +111,7 @@ impl Source for MqttSource {
         // No topic can match a filter that MQTT cannot write, so there is nothing to subscribe to.
         let Some((filter, text)) = filter.and_then(|filter| Some((filter, write_filter(filter).filter(fits)?))) else {
             self.session.ping();
-            self.pings.push_back(Some(number));
+            self.pings.push_back(Some(SourceEvent::Answered { request: number, refusal: None }));
             return 0;
         };
         self.last_packet_id = self.last_packet_id % u16::MAX + 1;
@@ -133,12 +137,7 @@ impl Source for MqttSource {
             let (pkid, held, refusal) = match packet {
                 Packet::PingResp => {
                     self.session.wire.pulse.answered();
-                    events.extend(
-                        self.pings
-                            .pop_front()
-                            .flatten()
-                            .map(|request| SourceEvent::Answered { request, refusal: None }),
-                    );
+                    events.extend(self.pings.pop_front().flatten());
                     continue;
                 }
                 Packet::SubAck(answer) => match answer.return_codes.first() {

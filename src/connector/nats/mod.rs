@@ -13,8 +13,8 @@ pub use kv::KeyValue;
 
 use std::convert::Infallible;
 
-use futures::FutureExt;
 use futures::future::BoxFuture;
+use futures::{FutureExt, TryFutureExt};
 
 use super::{Board, Capabilities, Connector, Dial, Endpoint, Linked, Reading, Scheme, Signal, Sink, Source, Writing};
 use crate::topic::{Filter, Naming, Pattern};
@@ -107,7 +107,9 @@ impl Connector for Nats {
 
     fn watch<'a>(&self, dial: Dial, board: &'a Board) -> BoxFuture<'a, Linked<Infallible>> {
         match dial.endpoint.demand_via.clone() {
-            Some(leaf) => watch::leaf(dial.through(leaf), board).boxed(),
+            Some(leaf) => watch::leaf(dial.through(leaf.clone()), board)
+                .map_err(move |error| error.about(&format!("`demand.leafUrl` {leaf}")))
+                .boxed(),
             None => watch::connz(dial, board).boxed(),
         }
     }

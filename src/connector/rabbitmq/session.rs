@@ -255,7 +255,7 @@ impl Session {
         self.wire.pulse.answered();
         match method {
             AMQPClass::Connection(connection::AMQPMethod::Close(close)) => Err(match close.reply_code {
-                403 => LinkError::Refused("the login was refused; check `principal` and `password`".into()),
+                403 => LinkError::bad_login(),
                 530 => LinkError::Refused(format!("the broker said: {}", close.reply_text)),
                 _ => LinkError::Down(format!("the broker said: {}", close.reply_text)),
             }),

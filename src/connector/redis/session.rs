@@ -34,7 +34,7 @@ impl Session {
         if let Reply::Error(text) = session.call(&greeting).await?
             && (password.is_some() || text.starts_with("NOAUTH"))
         {
-            return Err(LinkError::Refused("the login was refused; check `principal` and `password`".into()));
+            return Err(LinkError::bad_login());
         }
         Ok(session)
     }

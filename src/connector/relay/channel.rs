@@ -15,7 +15,7 @@ use tokio_tungstenite::tungstenite::{Error, Message as WsMessage};
 
 use crate::connector::transport::{self, WebSocket};
 use crate::connector::wire::TURN_BYTES;
-use crate::connector::{Dial, LinkError, Linked, Refusal};
+use crate::connector::{Dial, LOGIN_KEYS, LinkError, Linked, Refusal};
 use crate::net::Pulse;
 use crate::payload::sniff;
 use crate::server::protocol::{Event, Notice, Parsed, Request};
@@ -67,7 +67,7 @@ impl Channel {
         channel.max_frame_bytes = match transport::in_time(dial, channel.notices()).await??.pop() {
             Some(Notice::Hello { max_frame_bytes }) => max_frame_bytes,
             Some(Notice::Error { failure, .. }) if failure.code == "unauthorized" => {
-                return Err(LinkError::Refused("the server needs a login; set `principal` and `password`".into()));
+                return Err(LinkError::Refused(format!("the server needs a login; set {LOGIN_KEYS}")));
             }
             _ => return Err(not_a_relay("it did not answer `hello`")),
         };
@@ -213,13 +213,14 @@ async fn connect(dial: &Dial) -> Linked<WebSocket> {
     let (stream, _) = transport::open(dial).await?;
     transport::websocket(dial, stream, SUBPROTOCOL, login).await?.map_err(|error| match error {
         Error::Http(response) => match response.status() {
-            StatusCode::UNAUTHORIZED => {
-                LinkError::Refused("the login was refused; check `principal` and `password`".into())
-            }
+            StatusCode::UNAUTHORIZED => LinkError::bad_login(),
             status if status.is_server_error() => LinkError::Down(format!("it answered {status}")),
             status => not_a_relay(&format!("it answered {status}")),
         },
         Error::Io(_) | Error::Protocol(ProtocolError::HandshakeIncomplete) => error.into(),
+        Error::Protocol(ProtocolError::HttparseError(_)) if !dial.uses_tls() => {
+            not_a_relay("it does not speak plain HTTP; if it uses TLS, write `wss://`")
+        }
         other => not_a_relay(&other.to_string()),
     })
 }

@@ -57,7 +57,7 @@ impl Sink for RelaySink {
                     self.receipts.fence_answered();
                     self.receipts.report(events);
                 }
-                Notice::Owned { path } => events.push(SinkEvent::Leftover(path.to_string())),
+                Notice::Owned { path, stand_in } => events.push(SinkEvent::Leftover { path, stands_in: stand_in }),
                 Notice::Error { failure, .. } => match failure.path {
                     Some(path) => {
                         events.push(SinkEvent::Denied { name: path.to_string().into(), reason: failure.message })

@@ -1,0 +1,142 @@
+//! Current values through restarts, reloads and broken links: none is left stale, and none comes twice.
+
+use rumqttc::mqttbytes::QoS;
+use rumqttc::mqttbytes::v5::Publish;
+use serde_json::{Value, json};
+
+use crate::support::*;
+use crate::values::{becomes, current};
+
+async fn delivered(relay: &Relay, count: u64) {
+    let is_done = |target: &Value| target["delivered"] == count && target["pending"] == 0;
+    relay.reports("all is confirmed", |service| is_done(&service["targets"][0])).await;
+}
+
+/// A broker queues nothing at QoS 0, so a relay that is away never hears of this.
+async fn clear_at_qos_0(source: &Broker, name: &str) {
+    let removal = Publish { retain: true, ..Publish::new(name, QoS::AtMostOnce, "", None) };
+    let mut publisher = source.client().await;
+    publisher.mqtt().publish(removal).await.unwrap();
+    becomes(source, name, None).await;
+}
+
+on_each!(a_value_that_was_cleared_unheard_is_removed: ws, mqtt);
+async fn a_value_that_was_cleared_unheard_is_removed(kind: Kind) {
+    let (source, target) = (Broker::start(Kind::Mqtt).await, Broker::start(kind).await);
+    let mut relay = Relay::ready(bridge(source.config(), target.config(), always("?fx//"))).await;
+    let mut publisher = source.client().await;
+    for name in ["fx/changed", "fx/quiet", "fx/kept"] {
+        publisher.retain(name, "1").await;
+    }
+    publisher.publish("fx/event", "1").await;
+    delivered(&relay, 4).await;
+    relay.stop().await;
+    publisher.retain("fx/changed", "2").await;
+    clear_at_qos_0(&source, "fx/changed").await;
+    clear_at_qos_0(&source, "fx/quiet").await;
+    relay.launch().await;
+    becomes(&target, "fx/changed", None).await;
+    becomes(&target, "fx/quiet", None).await;
+    assert_eq!(current(&target, "fx/kept").await.as_deref(), Some("1"));
+    assert_eq!(current(&target, "fx/event").await.is_some(), kind == Kind::Relay, "a stand-in stays");
+}
+
+on_each!(an_old_value_does_not_follow_newer_events: ws, mqtt);
+async fn an_old_value_does_not_follow_newer_events(kind: Kind) {
+    let (source, target) = (Broker::start(Kind::Mqtt).await, Broker::start(kind).await);
+    let (proxy, through) = target.proxied().await;
+    let mut relay = Relay::ready(bridge(source.config(), through, always("?fx//"))).await;
+    let (mut client, mut publisher) = (target.subscriber("fx/a").await, source.client().await);
+    publisher.retain("fx/a", "value").await;
+    publisher.publish("fx/a", "1").await;
+    delivered(&relay, 2).await;
+    proxy.cut();
+    delivered(&relay, 3).await;
+    relay.stop().await;
+    publisher.publish("fx/a", "2").await;
+    relay.launch().await;
+    delivered(&relay, 2).await;
+    publisher.publish("fx/a", "3").await;
+    client.gets(&["fx/a=value", "fx/a=1", "fx/a=2", "fx/a=3"]).await;
+    assert_eq!(current(&target, "fx/a").await.as_deref(), Some("value"), "as at the source");
+}
+
+#[tokio::test]
+async fn a_target_that_returns_with_an_old_snapshot_is_brought_up_to_date() {
+    let (source, mut target) = (Broker::start(Kind::Mqtt).await, Broker::with(Kind::Mqtt, "persistence true").await);
+    let relay = Relay::ready(bridge(source.config(), target.config(), always("?fx//"))).await;
+    let mut publisher = source.client().await;
+    publisher.retain("fx/changed", "1").await;
+    publisher.retain("fx/cleared", "1").await;
+    delivered(&relay, 2).await;
+    target.process.as_ref().unwrap().signal("USR1");
+    until("it has saved", async || target.folder.path().join("mosquitto.db").exists(), |saved| *saved).await;
+    for (name, value) in [("fx/changed", "2"), ("fx/cleared", ""), ("fx/new", "1")] {
+        publisher.retain(name, value).await;
+    }
+    delivered(&relay, 5).await;
+    target.restart().await;
+    for (name, value) in [("fx/changed", Some("2")), ("fx/cleared", None), ("fx/new", Some("1"))] {
+        becomes(&target, name, value).await;
+    }
+}
+
+#[tokio::test]
+async fn what_a_session_queued_for_two_subscriptions_comes_once() {
+    let (source, target) = (Broker::start(Kind::Mqtt).await, Broker::start(Kind::Nats).await);
+    let mut relay = Relay::ready(bridge(source.config(), target.config(), always("fx/a"))).await;
+    relay.stop().await;
+    relay.configure(bridge(source.config(), target.config(), always("?fx/")));
+    relay.launch().await;
+    source.holds(&["fx/+/#", "fx/a"]).await;
+    relay.stop().await;
+    let (mut client, mut publisher) = (target.subscriber("fx/a").await, source.client().await);
+    for payload in ["1", "1", "2"] {
+        publisher.publish("fx/a", payload).await;
+    }
+    relay.launch().await;
+    client.gets(&["fx/a=1", "fx/a=1", "fx/a=2"]).await;
+    publisher.publish("fx/a", "3").await;
+    client.gets(&["fx/a=3"]).await;
+}
+
+on_each!(a_reload_repeats_no_value_and_strands_none: ws, mqtt, nats);
+async fn a_reload_repeats_no_value_and_strands_none(kind: Kind) {
+    let (source, target) = (Broker::start(Kind::Mqtt).await, Broker::start(kind).await);
+    let config = |branch, delay: u64| {
+        let rules = merged(on_demand(branch), json!({"onDemandPublication": {"releaseDelayMs": delay}}));
+        bridge(source.config(), target.config(), rules)
+    };
+    let (relay, mut publisher) = (Relay::ready(config("fx", 100)).await, source.client().await);
+    publisher.retain("fx/a", "value").await;
+    let mut client = target.subscriber("fx/a").await;
+    client.gets(&["fx/a=value"]).await;
+    delivered(&relay, 1).await;
+    relay.reload(config("fx", 200)).await;
+    relay.reports("demand is known", |service| service["targets"][0]["wanted"] == json!([">fx/a"])).await;
+    relay.is_ready().await;
+    publisher.publish("fx/a", "1").await;
+    client.gets(&["fx/a=1"]).await;
+    relay.reload(config("eq", 200)).await;
+    source.holds(&[]).await;
+    if kind != Kind::Nats {
+        client.gets(&["fx/a="]).await;
+    }
+}
+
+#[tokio::test]
+async fn skipping_keeps_the_order_of_a_value_and_an_event() {
+    let (source, target) = (Broker::start(Kind::Mqtt).await, Broker::start(Kind::Mqtt).await);
+    let (proxy, through) = target.proxied().await;
+    proxy.set(Fault::Down);
+    let rules = merged(always("?fx//"), json!({"updateMode": "STREAMING"}));
+    let relay = Relay::start(bridge(source.config(), through, rules)).await;
+    let (mut client, mut publisher) = (target.subscriber("fx/a").await, source.client().await);
+    source.holds(&["fx/#"]).await;
+    for (count, retain) in [(1, false), (2, true), (3, false)] {
+        publisher.try_publish("fx/a", count.to_string().as_bytes(), retain).await.unwrap();
+        relay.reports("it is read", |service| service["targets"][0]["received"] == count).await;
+    }
+    proxy.set(Fault::None);
+    client.gets(&["fx/a=2", "fx/a=3"]).await;
+}
