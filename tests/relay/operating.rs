@@ -127,11 +127,40 @@ async fn the_admin_port_checks_token_host_and_origin() {
         (request("/api/services").bearer_auth("t0ken").header("origin", "https://other.example"), 403),
         (request("/").header("host", "rebound.example"), 403),
         (request("/healthz"), 200),
+        (request("/api/why").bearer_auth("t0ken"), 400),
+        (request("/api/nothing").bearer_auth("t0ken"), 404),
     ];
     for (i, (request, status)) in cases.into_iter().enumerate() {
-        assert_eq!(fetch(request).await.0, status, "case {i}");
+        let (got, body) = fetch(request).await;
+        assert_eq!((got, body.starts_with(r#"{"error":"#)), (status, status != 200), "case {i}");
     }
     assert!(relay.ask(&["status", "--token", "t0ken"]).await.starts_with("SERVICE"));
+}
+
+#[tokio::test]
+async fn relays_from_two_files_in_one_folder_are_strangers_and_why_names_a_shared_id() {
+    let servers = futures::future::join_all([Kind::Relay; 3].map(Broker::start)).await;
+    servers[0].client().await.retain("fx/a", "1").await;
+    for (round, id) in [Value::Null, json!("same")].into_iter().enumerate() {
+        let hop = |from: usize| {
+            merged(bridge(servers[from].config(), servers[from + 1].config(), always("?fx//")), json!({"id": id}))
+        };
+        let mut relay =
+            Relay::new(merged(hop(0), json!({"global": {"application": {"admin": {"listen": "127.0.0.1:0"}}}})));
+        std::fs::rename(relay.path("services.json"), relay.path("first.json")).unwrap();
+        let mut first = std::process::Command::new(BINARY);
+        first.args(["run", "first.json"]).current_dir(relay.folder.path()).env("TMPDIR", relay.folder.path());
+        let _first = Process::start(&mut first, &relay.path("first.log"));
+        relay.configure(hop(1));
+        relay.launch().await;
+        if round == 0 {
+            servers[2].subscriber("fx/a").await.gets(&["fx/a=1"]).await;
+        } else {
+            servers[0].client().await.retain("fx/a", "2").await;
+            let why = async || relay.ask(&["why", "fx/a"]).await;
+            until("`why` names the mark", why, |answer| answer.contains("a relay with this `id`")).await;
+        }
+    }
 }
 
 #[tokio::test]
