@@ -25,7 +25,7 @@ fn refused(refusal: Refusal) -> LinkError {
     LinkError::Refused(match refusal {
         Refusal::InvalidName => "the server cannot take this name".into(),
         Refusal::TooLarge { limit } => format!("the message is larger than the server's limit of {limit} bytes"),
-        Refusal::Permanent(reason) | Refusal::Temporary(reason) => reason,
+        Refusal::Permanent(reason) | Refusal::Temporary(reason) | Refusal::Unavailable(reason) => reason,
     })
 }
 

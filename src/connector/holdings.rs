@@ -33,6 +33,10 @@ impl Holdings {
         }
     }
 
+    pub fn has(&self, subscription: &str) -> bool {
+        HELD.get(&self.0).is_some_and(|entry| entry.1.contains(subscription))
+    }
+
     /// Visits each connection's name with each of its subscriptions.
     pub fn visit(server: SocketAddr, mut visit: impl FnMut(&str, &str)) {
         for entry in HELD.iter().filter(|entry| entry.key().0 == server) {

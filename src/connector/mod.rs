@@ -165,8 +165,10 @@ pub enum Reading {
 pub struct Writing {
     pub queue: Option<String>,
     pub properties: Properties,
-    /// Where to look for the copies that earlier connections left.
-    pub leftovers: Vec<Filter>,
+    /// Every path that could be written to.
+    pub image: Vec<Filter>,
+    /// Whether to look there for the copies that earlier connections left.
+    pub lists_leftovers: bool,
     /// Messages may be renamed or split, so one that the source identifies can become several on this server.
     pub multiplies: bool,
 }
@@ -219,6 +221,12 @@ pub trait Source: Link {
         None
     }
 
+    /// Has the current value of a subscribed path sent again, on a server that may leave some out of a large replay.
+    /// Returns whether it has asked.
+    fn recheck(&mut self, _path: &str) -> bool {
+        false
+    }
+
     /// Every wanted subscription is confirmed, so an earlier run's can go. With `idle`, nothing is wanted or
     /// unacknowledged. Returns whether the link must be closed, forgetting, and made anew to achieve that.
     fn discard_inherited(&mut self, _idle: bool) -> bool {
@@ -235,6 +243,8 @@ pub enum Refusal {
     /// Sending it again cannot help.
     Permanent(String),
     Temporary(String),
+    /// The part of the server that should take it is away, which says nothing about the message.
+    Unavailable(String),
 }
 
 /// `Confirmed` and `Refused` account for the written messages, in order.

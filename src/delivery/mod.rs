@@ -4,10 +4,12 @@ mod aside;
 mod backlog;
 mod counters;
 mod spool;
+mod throttle;
 
 pub use aside::{Aside, AsideEntry};
 pub use backlog::{Backlog, Limits, WhenFull};
 pub use counters::{Counters, DropReason};
+pub use throttle::{Setback, Throttle};
 
 use std::sync::Arc;
 

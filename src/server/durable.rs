@@ -12,7 +12,7 @@ use super::state::State;
 use super::topics::{History, Owner, Topics};
 use super::{Persistence, Properties};
 use crate::store::{Change, Header, Store};
-use crate::topic::{Message, unix_millis};
+use crate::topic::{Message, Role, unix_millis};
 
 const QUEUE: &str = "topics";
 
@@ -35,8 +35,9 @@ pub(super) async fn restore(store: &Store, topics: &mut Topics) {
             continue;
         };
         let (topic, _) = topics.by_path.entry(&path);
-        let mut events: VecDeque<_> =
-            events.into_iter().map(|(at, message)| (at, Update::new(path.clone(), message))).collect();
+        topic.is_firm = events.last().is_some_and(|(_, message)| message.role != Role::Latest);
+        let update = |message| Update::new(path.clone(), Message { role: Role::Value, ..message });
+        let mut events: VecDeque<_> = events.into_iter().map(|(at, message)| (at, update(message))).collect();
         (topic.latest, topic.owner, topic.properties) = (events.pop_back(), owner, properties);
         topic.history = properties.time_series.map(|_| Box::new(History(events)));
         topics.stored.0.insert(path, key);
@@ -55,7 +56,9 @@ pub(super) async fn save(store: &Store, state: &Mutex<State>) {
             match topic {
                 None => change.delete.push(key),
                 Some(topic) => {
-                    let events = topic.events().map(|(at, update)| (*at, update.message.clone())).collect();
+                    let role = if topic.is_firm { Role::Value } else { Role::Latest };
+                    let events =
+                        topic.events().map(|(at, update)| (*at, Message { role, ..update.message.clone() })).collect();
                     let stored =
                         Stored { path: path.clone(), owner: topic.owner.clone(), properties: topic.properties, events };
                     let body = postcard::to_stdvec(&stored).expect("writing plain data to memory cannot fail");

@@ -140,6 +140,7 @@ struct Fields<'a> {
     topic_type: Option<TopicType>,
     retain: Option<bool>,
     restore: bool,
+    replay: bool,
     stand_in: bool,
     pad: Option<(String, String)>,
     headers: Vec<(String, String)>,
@@ -203,6 +204,7 @@ impl Fields<'_> {
             message.role = match (self.retain, self.restore) {
                 (Some(false), _) => Role::Event,
                 (_, true) => Role::Restore,
+                _ if self.replay => Role::Replay,
                 _ if self.stand_in => Role::Latest,
                 _ => Role::Value,
             };
@@ -259,6 +261,7 @@ fn write_message(out: &mut Vec<u8>, ops: [&str; 2], path: &str, message: &Messag
     match message.role {
         Role::Event => field(out, ",\"retain\":false"),
         Role::Restore => field(out, ",\"restore\":true"),
+        Role::Replay => field(out, ",\"replay\":true"),
         Role::Latest => field(out, ",\"standIn\":true"),
         Role::Value | Role::Removal => {}
     }

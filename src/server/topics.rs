@@ -24,7 +24,7 @@ pub(super) struct Topic {
     pub properties: Properties,
     pub latest: Option<(u64, Arc<Update>)>,
     pub history: Option<Box<History>>,
-    /// Its owner has set the value in earnest, and not as a stand-in. Not stored, since a relay restores what it has.
+    /// Its owner has set the value in earnest, and not as a stand-in.
     pub is_firm: bool,
     /// What a yielding owner would publish here, kept for when this topic is removed.
     standby: Option<Box<Topic>>,
@@ -64,14 +64,14 @@ impl Topic {
     }
 
     fn write(&mut self, path: &Arc<str>, mut message: Message) -> Option<Arc<Update>> {
-        self.is_firm |= matches!(message.role, Role::Value | Role::Restore);
+        self.is_firm |= matches!(message.role, Role::Value | Role::Restore | Role::Replay);
         let is_same = |(_, latest): &(u64, Arc<Update>)| {
-            (&latest.message.payload, latest.message.topic_type) == (&message.payload, message.topic_type)
+            (latest.message.content(), latest.message.topic_type) == (message.content(), message.topic_type)
         };
         message.role = match message.role {
-            Role::Restore if self.latest.as_ref().is_some_and(is_same) => return None,
+            Role::Restore | Role::Replay if self.latest.as_ref().is_some_and(is_same) => return None,
             Role::Latest if self.is_firm => Role::Event,
-            Role::Restore | Role::Latest => Role::Value,
+            Role::Restore | Role::Replay | Role::Latest => Role::Value,
             role => role,
         };
         let update = Update::new(path.clone(), message);
@@ -125,6 +125,9 @@ impl Topics {
             let standby = topic.standby.get_or_insert_default();
             (standby.owner, standby.properties) = (owner.clone(), properties);
             standby.write(path, message);
+            return Ok(Outcome::default());
+        }
+        if changes_hands && message.role == Role::Restore && !topic.properties.yields {
             return Ok(Outcome::default());
         }
         if [topic.properties.persistence, properties.persistence].contains(&Persistence::Full) {

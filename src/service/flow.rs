@@ -8,6 +8,7 @@ use std::task::Context;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
+use foldhash::HashSet;
 use tracing::warn;
 
 use super::copies::Copies;
@@ -46,6 +47,10 @@ pub(super) struct Flow {
     batch: u64,
     /// When to conclude that the source has sent all its current values.
     audit_at: Option<Instant>,
+    /// The paths whose value the last audit asked for again.
+    rechecked: HashSet<Arc<str>>,
+    /// Whether the batch being read may hold values from before their subscription.
+    replaying: bool,
     /// An earlier run's subscriptions may still be open: false until a fence has been asked for to discard them.
     discarding: Option<bool>,
     leftovers_due: bool,
@@ -71,6 +76,8 @@ impl Flow {
             origins: VecDeque::new(),
             batch: 0,
             audit_at: None,
+            rechecked: HashSet::default(),
+            replaying: false,
             discarding: None,
             leftovers_due: false,
             last_stray: None,
@@ -147,11 +154,19 @@ impl Flow {
 
     /// Work that need not be done at every turn.
     pub fn tick(&mut self, turn: Turn) {
-        if self.audit_at.take_if(|at| *at <= turn.now).is_some() {
-            self.copies(turn).audit();
+        if self.audit_at.take_if(|at| *at <= turn.now).is_some()
+            && let Some(source) = self.intake.link.get_mut()
+        {
+            let (routes, targets, subscriptions) =
+                (&mut self.routes, &mut self.targets[..], &self.intake.subscriptions);
+            self.rechecked =
+                Copies { routes, targets, subscriptions, replaying: true, turn }.audit(&mut **source, &self.rechecked);
+            if !self.rechecked.is_empty() {
+                self.request_audit();
+            }
         }
         for index in (0..self.targets.len()).filter(|_| self.leftovers_due).collect::<Vec<_>>() {
-            self.copies(turn).remove_leftovers(index, false);
+            self.copies(turn).remove_unwanted_leftovers(index);
         }
         self.leftovers_due = false;
         if self.targets.iter().any(|target| target.outlet.backlog.disk_bytes() > 0) {
@@ -178,7 +193,13 @@ impl Flow {
     }
 
     pub fn copies(&mut self, turn: Turn) -> Copies<'_> {
-        Copies { routes: &mut self.routes, targets: &mut self.targets, subscriptions: &self.intake.subscriptions, turn }
+        Copies {
+            routes: &mut self.routes,
+            targets: &mut self.targets,
+            subscriptions: &self.intake.subscriptions,
+            replaying: self.replaying,
+            turn,
+        }
     }
 
     /// Follows one target's demand, and what its connection has brought to light.
@@ -189,13 +210,15 @@ impl Flow {
         let changes = target.follow_demand(cx, turn.now);
         let mut leftovers_changed = standing(target) != before;
         let has_sent_inherited = target.outlet.has_sent_inherited();
-        let tidings = &mut target.outlet.tidings;
-        let (values_lost, listed) = (
-            std::mem::take(&mut tidings.values_lost),
-            has_sent_inherited && std::mem::take(&mut tidings.leftovers_listed),
-        );
+        // Restoring waits for the backlog, which it might otherwise crowd out.
+        let has_caught_up = target.outlet.backlog.pending() == target.outlet.backlog.in_flight();
+        let doubtful_below = target.outlet.tidings.doubtful_below.take_if(|_| has_caught_up);
+        let listed = has_sent_inherited && std::mem::take(&mut target.outlet.tidings.leftovers_listed);
         if let Some(changes) = changes {
             self.leftovers_due |= !target.leftovers.is_empty();
+            let mut arrivals = changes.touched.iter().filter_map(|(_, arrived)| arrived.as_ref());
+            leftovers_changed |= !target.leftovers.is_empty()
+                && arrivals.any(|asked| asked.as_path().is_none_or(|path| target.leftovers.contains_key(path)));
             changes.opened.iter().for_each(|pattern| self.intake.set_wanted(pattern, true));
             changes.closed.iter().for_each(|pattern| self.intake.set_wanted(pattern, false));
             self.routes.invalidate();
@@ -206,8 +229,8 @@ impl Flow {
             self.copies(turn).reconcile(index, &[(Filter::branch(""), None)]);
             self.targets[index].presumes = false;
         }
-        if values_lost {
-            self.copies(turn).restore(index);
+        if let Some(ordinal) = doubtful_below {
+            self.copies(turn).restore(index, ordinal);
         }
         if listed {
             let image = self.plan.image(&self.targets[index].plan);
@@ -215,7 +238,7 @@ impl Flow {
             leftovers_changed = true;
         }
         if leftovers_changed && !self.targets[index].leftovers.is_empty() {
-            self.copies(turn).remove_leftovers(index, false);
+            self.copies(turn).remove_unwanted_leftovers(index);
             self.request_audit();
         }
     }
@@ -230,6 +253,7 @@ impl Flow {
             (self.routes.resumed, self.discarding) = (resumed, resumed.then_some(false));
             self.routes.invalidate();
         }
+        self.replaying = self.audit_at.is_some() || self.intake.subscriptions.unanswered() > 0;
         let mut events = std::mem::take(&mut self.events);
         let outcome = self.intake.read(cx, &mut events, turn.now);
         let (messages, bytes, mut fenced) = (self.messages_in, self.bytes_in, false);
@@ -284,6 +308,7 @@ impl Flow {
         self.intake.disconnect(cx, error);
         self.origins.retain(|(_, origin)| !matches!(origin, Origin::Source(_)));
         (self.audit_at, self.discarding, self.last_stray) = (None, None, None);
+        self.rechecked.clear();
         self.routes.invalidate();
         self.copies(turn).doubt(&Filter::branch(""));
         true
@@ -321,10 +346,11 @@ impl Flow {
         if is_echo && matches!(self.plan.reading, Reading::Queue(_)) {
             warn!("{}: discarded a message that a relay with this `id` had put in the queue", self.plan.name);
         }
-        if is_echo && message.role != Role::Event {
-            // The value now comes from the other side, and is that service's to look after.
-            topic.current = None;
-            topic.routes.iter_mut().for_each(|route| route.has_copy = false);
+        if message.role != Role::Event && !is_repeat {
+            topic.holds_echo = is_echo && message.role != Role::Removal;
+            if is_echo {
+                self.copies(turn).yield_to_echo(id);
+            }
         }
         if is_repeat || !is_needed || is_echo {
             self.routes.file(id);

@@ -12,18 +12,21 @@ use super::queues;
 use super::{Link, Shared, Turn};
 use crate::config::TargetPlan;
 use crate::connector::{Board, LinkError, Linked, Refusal, Sink, SinkEvent, Writing};
-use crate::delivery::{Aside, Backlog, DropReason, Item};
+use crate::delivery::{Aside, Backlog, DropReason, Item, Setback, Throttle};
 use crate::net::pace;
 use crate::topic::Role;
 
 /// When no acknowledgement waits for them, confirmations are asked for no more often than this.
 const FENCE_INTERVAL: Duration = Duration::from_millis(20);
 
+/// After this long without a confirmation nothing more is sent, since it might overtake what has gone missing.
+const STALL: Duration = Duration::from_secs(1);
+
 /// What the rest of the target needs to hear of.
 #[derive(Default)]
 pub(super) struct Tidings {
-    /// A new connection, to a server that may have lost the values it was given.
-    pub values_lost: bool,
+    /// A new connection, to a server that may have lost values: those below this ordinal, which it will not get anyway.
+    pub doubtful_below: Option<u64>,
     /// Copies that earlier connections made, or an earlier run left in the spool, and whether each only stands in.
     pub leftovers: Vec<(Arc<str>, bool)>,
     pub leftovers_listed: bool,
@@ -40,8 +43,7 @@ pub(super) struct Outlet {
     writing: Writing,
     events: Vec<SinkEvent>,
     denied: Vec<(Bytes, String)>,
-    /// After a temporary refusal: until when nothing is sent, and why.
-    pause: Option<(Instant, String)>,
+    throttle: Throttle,
     /// The topics whose value is to be sent again after the pause.
     refused_values: HashSet<Arc<str>>,
     /// This many messages go one at a time, to find the one that the server closes the link over.
@@ -62,12 +64,12 @@ impl Outlet {
         Self {
             link: Link::new(shared.dial(&plan.endpoint, label.clone()), "target"),
             aside: Aside::open(store.clone(), queues::aside(service, Some(&plan.name)).into(), naming).await,
-            inherited_to: if writing.leftovers.is_empty() { 0 } else { backlog.next_ordinal() },
+            inherited_to: if writing.lists_leftovers { backlog.next_ordinal() } else { 0 },
             tidings: Tidings::default(),
             flushed: true,
             events: Vec::new(),
             denied: Vec::new(),
-            pause: None,
+            throttle: Throttle::new(plan.retry_interval),
             refused_values: HashSet::default(),
             suspects: 0,
             progressed: Instant::now(),
@@ -85,7 +87,7 @@ impl Outlet {
 
     /// Why the target takes nothing although it is connected.
     pub fn blocked(&self) -> Option<String> {
-        let refusing = self.pause.as_ref().map(|(_, reason)| format!("it refuses messages: {reason}"));
+        let refusing = self.throttle.reason().map(|reason| format!("it refuses messages: {reason}"));
         self.link.get()?.blocked().map(String::from).or(refusing)
     }
 
@@ -93,7 +95,7 @@ impl Outlet {
     pub fn receive(&mut self, cx: &mut Context<'_>, board: Option<&Board>, turn: Turn) -> bool {
         let connector = self.plan.endpoint.kind.connector();
         if let Poll::Ready(Ok(())) = self.link.poll(cx, |dial| connector.sink(dial, self.writing.clone())) {
-            (self.tidings.values_lost, self.tidings.leftovers_listed) = (true, false);
+            (self.tidings.doubtful_below, self.tidings.leftovers_listed) = (Some(self.backlog.floor()), false);
             self.progressed = turn.now;
         }
         let Some(sink) = self.link.get_mut() else { return false };
@@ -120,7 +122,7 @@ impl Outlet {
                     }
                 }
                 SinkEvent::Leftover { path, stands_in } => self.tidings.leftovers.push((path, stands_in)),
-                SinkEvent::LeftoversListed => self.tidings.leftovers_listed = !self.writing.leftovers.is_empty(),
+                SinkEvent::LeftoversListed => self.tidings.leftovers_listed = self.writing.lists_leftovers,
             }
         }
         self.events = events;
@@ -135,15 +137,15 @@ impl Outlet {
     fn try_send(&mut self, cx: &mut Context<'_>, urgent: bool, turn: Turn) -> Linked<bool> {
         if self.backlog.in_flight() == 0 {
             self.progressed = turn.now;
-            self.pause.take_if(|(until, _)| *until <= turn.now);
+            self.throttle.rest(turn.now);
             self.refused_values.clear();
         }
-        let mut filled = false;
-        while let Some(sink) = self
-            .link
-            .get_mut()
-            .filter(|_| self.pause.is_none() && (self.suspects == 0 || self.backlog.in_flight() == 0))
-        {
+        let (mut filled, is_stalled) = (false, turn.now - self.progressed > STALL);
+        while let Some(sink) = self.link.get_mut().filter(|_| {
+            !is_stalled
+                && self.throttle.allows(self.backlog.in_flight())
+                && (self.suspects == 0 || self.backlog.in_flight() == 0)
+        }) {
             filled = !sink.has_room();
             let Some(item) = (!filled).then(|| self.backlog.peek()).flatten() else { break };
             if item.ordinal < self.inherited_to {
@@ -173,7 +175,8 @@ impl Outlet {
             self.inherited_to = 0;
         }
         let Some(sink) = self.link.get_mut() else { return Ok(false) };
-        if urgent || self.suspects > 0 || self.backlog.is_flight_heavy() || turn.now - self.fenced >= FENCE_INTERVAL {
+        let is_waiting = urgent || self.suspects > 0 || self.throttle.is_narrow(self.backlog.in_flight());
+        if is_waiting || self.backlog.is_flight_heavy() || turn.now - self.fenced >= FENCE_INTERVAL {
             sink.fence();
             self.fenced = turn.now;
         }
@@ -193,10 +196,15 @@ impl Outlet {
     fn confirm(&mut self, count: usize, turn: Turn) {
         if self.denied.is_empty() && self.refused_values.is_empty() {
             (self.progressed, self.suspects) = (turn.now, self.suspects.saturating_sub(count));
-            self.backlog.delivered(count);
+            self.delivered(count);
         } else {
             (0..count).for_each(|_| self.land(None, turn));
         }
+    }
+
+    fn delivered(&mut self, count: usize) {
+        self.backlog.delivered(count);
+        self.throttle.delivered(count);
     }
 
     /// The oldest message in flight has been answered for.
@@ -209,7 +217,7 @@ impl Outlet {
         let denial = self.denied.iter().position(|(name, _)| *name == address.name).map(|at| self.denied.remove(at).1);
         let refusal = refusal.or(denial.map(Refusal::Permanent));
         if refusal.is_none() && (role == Role::Event || !self.refused_values.contains(&address.path)) {
-            return self.backlog.delivered(1);
+            return self.delivered(1);
         }
         let Some(item) = self.backlog.land() else { return };
         match refusal {
@@ -220,14 +228,17 @@ impl Outlet {
     }
 
     fn refused(&mut self, mut item: Item, refusal: Refusal, turn: Turn) {
+        let is_away = matches!(refusal, Refusal::Unavailable(_));
         let (kind, reason) = match refusal {
-            Refusal::Temporary(reason) if item.refusals < self.plan.retries => {
-                if self.pause.is_none() {
-                    warn!("{}: {reason}; trying again in {:?}", self.label, self.plan.retry_interval);
+            Refusal::Temporary(reason) if item.refusals >= self.plan.retries => (DropReason::Refused, reason),
+            Refusal::Temporary(reason) | Refusal::Unavailable(reason) => {
+                let (was_paused, waiting) = (!self.throttle.allows(0), self.backlog.pending() + 1);
+                let setback = self.throttle.refused(is_away, &reason, waiting, turn.now);
+                if !was_paused {
+                    warn!("{}: {reason}; trying again", self.label);
                 }
-                item.refusals += 1;
+                item.refusals += u32::from(setback == Setback::Refusing && !is_away);
                 self.refused_values.extend((item.message.role != Role::Event).then(|| item.address.path.clone()));
-                self.pause = Some((turn.now + self.plan.retry_interval, reason));
                 return self.backlog.retry(item);
             }
             Refusal::InvalidName => {
@@ -241,7 +252,7 @@ impl Outlet {
                 DropReason::TooLarge,
                 format!("with its name and headers it is larger than the target's limit of {limit} bytes"),
             ),
-            Refusal::Permanent(reason) | Refusal::Temporary(reason) => (DropReason::Refused, reason),
+            Refusal::Permanent(reason) => (DropReason::Refused, reason),
         };
         self.backlog.counters.count_drop(kind, 1);
         self.aside.add(&item, reason);

@@ -25,6 +25,8 @@ pub(super) struct Topic {
     pub last_at: u64,
     /// That message had crossed this relay before.
     pub was_echo: bool,
+    /// So had its current value, which is therefore another service's to look after.
+    pub holds_echo: bool,
     generation: u64,
     is_kept: bool,
 }
@@ -111,6 +113,7 @@ impl Routes {
             current: None,
             last_at: 0,
             was_echo: false,
+            holds_echo: false,
             generation: 0,
             is_kept: false,
         });
@@ -144,7 +147,7 @@ impl Routes {
     /// Call this after changing a topic's value or copies.
     pub fn file(&mut self, id: usize) {
         let topic = &mut self.topics[id];
-        let is_kept = topic.current.is_some() || topic.routes.iter().any(|route| route.has_copy);
+        let is_kept = topic.current.is_some() || topic.holds_echo || topic.routes.iter().any(|route| route.has_copy);
         match (std::mem::replace(&mut topic.is_kept, is_kept), is_kept) {
             (false, true) => *self.kept.entry(&topic.path).0 = id,
             (true, false) => _ = self.kept.remove(&topic.path),

@@ -18,7 +18,7 @@ use crate::connector::{LinkError, Listener, Writing};
 use crate::delivery::{DropReason, Item};
 use crate::demand::{Changes, Demand, Feed, Knowledge, WhenUnknown};
 use crate::server::Persistence;
-use crate::topic::{Address, Filter, Index, Message, Pattern, Role};
+use crate::topic::{Address, Filter, Index, Inverse, Message, Pattern, Role};
 
 /// If the watcher still fails when the target has been reachable this long, it is not just the same outage.
 const WATCHER_GRACE: Duration = Duration::from_secs(2);
@@ -48,6 +48,8 @@ pub(super) struct Target {
     pub watcher_failure: Option<LinkError>,
     /// What an event becomes on a topic that has no current value at the source.
     events_become: Role,
+    /// `None` if several source topics may land on one path.
+    inverse: Option<Inverse>,
     watching: Option<(Arc<Observer>, Listener)>,
     leased: HashSet<Pattern>,
     /// Leases do not survive a restart, so for a while their holders may still be about to renew them.
@@ -68,10 +70,11 @@ impl Target {
             () => Role::Value,
         };
         let sweeps = plan.properties.persistence == Persistence::Service
-            || (plan.properties.persistence == Persistence::Server && source_retains);
-        let leftovers = if sweeps && plan.retains { service.image(&plan) } else { Vec::new() };
+            || (plan.properties.persistence != Persistence::Session && source_retains);
+        let (image, lists_leftovers) = (service.image(&plan), sweeps && plan.retains);
         let multiplies = !plan.mapping.is_identity() || service.schema.is_some();
-        let writing = Writing { queue: plan.queue.clone(), properties: plan.properties, leftovers, multiplies };
+        let writing =
+            Writing { queue: plan.queue.clone(), properties: plan.properties, image, lists_leftovers, multiplies };
         let everything = || "#?.*//////?\\$.*//".parse().expect("this selector is valid");
         let demand = plan
             .on_demand
@@ -84,9 +87,13 @@ impl Target {
                 let listener = observer.board.listen(rules.trigger.clone());
                 (observer, listener)
             });
+        let scope = service.scope(&plan);
+        let within_scope = || plan.mapping.inverse(scope.first().filter(|_| scope.len() == 1)?);
+        let inverse = plan.mapping.inverse(&Filter::branch("")).or_else(within_scope);
         let mut target = Self {
             outlet: Outlet::open(shared, &service.name, plan.clone(), writing).await,
-            scope: service.scope(&plan),
+            scope,
+            inverse,
             leaving: None,
             leftovers: HashMap::default(),
             presumes: false,
@@ -182,6 +189,17 @@ impl Target {
         self.plan.endpoint.kind.capabilities().retains && self.plan.properties.persistence == Persistence::Service
     }
 
+    /// The one source path in its scope that lands on `path`, where that can be told.
+    pub fn source_of(&self, path: &str) -> Option<Arc<str>> {
+        let source = self.inverse.as_ref()?.apply(&Filter::exact(path)).pop()?;
+        source.as_path().filter(|source| self.scope.iter().any(|all| all.matches(source))).map(Arc::from)
+    }
+
+    /// Whether an equal copy on the target shows that a topic's first value has been delivered before.
+    fn may_hold_already(&self) -> bool {
+        self.inverse.is_some() && (self.plan.on_demand.is_none() || self.removes_copies())
+    }
+
     pub fn observer(&self) -> Option<Arc<Observer>> {
         self.watching.as_ref().map(|(observer, _)| observer.clone())
     }
@@ -207,7 +225,7 @@ impl Target {
             // An empty event must not erase a retained value.
             Role::Event if !cue.has_value && !message.payload.is_empty() => self.events_become,
             Role::Value | Role::Restore if !retains => Role::Event,
-            Role::Value if !route.has_copy && !cue.is_news => Role::Restore,
+            Role::Value if !route.has_copy && !cue.is_news && self.may_hold_already() => Role::Replay,
             role => role,
         };
         route.has_copy = match message.role {

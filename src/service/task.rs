@@ -256,7 +256,8 @@ impl Task {
 
     async fn retarget(&mut self, plan: Arc<ServicePlan>) -> Break {
         let succeeds = |old: &TargetPlan, new: &TargetPlan| {
-            (&old.name, &old.endpoint, &old.mapping) == (&new.name, &new.endpoint, &new.mapping)
+            (&old.name, &old.endpoint, &old.mapping, old.retains)
+                == (&new.name, &new.endpoint, &new.mapping, new.retains)
         };
         let predecessors: Vec<_> = self.flow.targets.iter().map(|target| target.plan.clone()).collect();
         // A new watcher might not be able to name the subscribers that these have seen.

@@ -6,8 +6,8 @@ use super::tables::Tables;
 use super::target::Target;
 use super::{Explanation, Finding};
 use crate::config::{ServicePlan, TargetPlan};
-use crate::demand::{Knowledge, Opens};
-use crate::topic::{Filter, unix_millis};
+use crate::demand::Knowledge;
+use crate::topic::unix_millis;
 
 /// Whether `topic`, as a path at either end, has anything to do with this target.
 pub(super) fn concerns(plan: &ServicePlan, target: &TargetPlan, topic: &str) -> bool {
@@ -29,19 +29,12 @@ pub(super) fn explain(flow: &Flow, topic: &str) -> Vec<Explanation> {
 /// The source path behind `topic`, which is read as a target path if it can be one.
 fn source_of(flow: &Flow, index: usize, topic: &str) -> String {
     let target = &flow.targets[index];
-    let inverse = match target.plan.on_demand.as_ref().map(|rules| &rules.opens) {
-        Some(Opens::Backwards(inverse)) => Some(inverse.clone()),
-        _ => target.plan.mapping.inverse(&Filter::branch("")),
-    };
     let in_scope = |path: &str| target.scope.iter().any(|all| all.matches(path));
-    let backwards = inverse
-        .and_then(|inverse| inverse.apply(&Filter::exact(topic)).pop())
-        .and_then(|source| source.as_path().map(String::from));
     let seen = || {
         flow.routes.iter().find(|seen| seen.routes[index].address.as_ref().is_ok_and(|address| *address.path == *topic))
     };
     let seen = || (!in_scope(topic)).then(seen).flatten().map(|seen| seen.path.to_string());
-    backwards.filter(|path| in_scope(path)).or_else(seen).unwrap_or(topic.into())
+    target.source_of(topic).as_deref().map(String::from).or_else(seen).unwrap_or(topic.into())
 }
 
 /// Reports each link of the chain that holds, and fails with the first that does not.

@@ -32,11 +32,13 @@ pub enum Role {
     Event,
     /// Becomes the topic's current value.
     Value,
-    /// A current value that the target may have already, in which case it is no news.
+    /// A current value sent again, in case the target has lost it. What somebody else has written since stays.
     Restore,
     Removal,
     /// An event that stands in for the current value of a topic that has none of its own.
     Latest,
+    /// A current value that the target may have from an earlier run, in which case it is no news.
+    Replay,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -83,6 +85,11 @@ impl Message {
     /// A copy that does not keep the read buffer of the original alive.
     pub fn detached(&self) -> Self {
         Self { payload: Bytes::copy_from_slice(&self.payload), ..self.clone() }
+    }
+
+    /// All that a subscriber sees of it, to compare with another.
+    pub fn content(&self) -> (&[u8], Vec<(String, String)>) {
+        (&self.payload, self.meta.as_deref().map(Meta::to_headers).unwrap_or_default())
     }
 
     pub fn has_crossed(&self, relay: &str) -> bool {

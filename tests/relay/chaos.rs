@@ -129,7 +129,7 @@ async fn subscribe(kind: Kind, url: String, topic: String, ledger: Arc<Mutex<Led
     }
 }
 
-async fn ask_jetstream(client: &async_nats::Client, subject: String, body: String) -> Value {
+pub async fn ask_jetstream(client: &async_nats::Client, subject: String, body: String) -> Value {
     let reply = timeout(RECOVERY / 5, client.request(subject, body.into())).await.ok().and_then(Result::ok);
     reply.and_then(|reply| serde_json::from_slice(&reply.payload).ok()).unwrap_or_default()
 }

@@ -192,10 +192,7 @@ impl Fleet {
         let look = async || {
             let listed = timeout(Duration::from_secs(1), self.client.request("$JS.API.STREAM.LIST", "".into())).await;
             let listed: Value = serde_json::from_slice(&listed.ok()?.ok()?.payload).ok()?;
-            let node = |stream: &Value| {
-                let name = format!("Name:     {}", stream["cluster"]["leader"].as_str()?);
-                self.nodes.iter().position(|node| node.process.as_ref().is_some_and(|node| node.log().contains(&name)))
-            };
+            let node = |stream: &Value| self.nodes.iter().position(|node| node.is_named(&stream["cluster"]["leader"]));
             listed["streams"].as_array()?.iter().map(node).collect::<Option<Vec<_>>>()
         };
         let apart = |leaders: &Option<Vec<usize>>| matches!(leaders.as_deref(), Some([a, b]) if a != b);

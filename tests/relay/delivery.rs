@@ -8,6 +8,8 @@ use serde_json::{Value, json};
 use topic_relay::connector::{Dial, Endpoint, Publisher};
 use topic_relay::topic::{Message, Role};
 
+use crate::brokers::nats_cluster;
+use crate::chaos::ask_jetstream;
 use crate::support::*;
 
 /// Publishes numbered messages quickly, each padded to `size`, on `fx/0` to `fx/2` in turn.
@@ -196,6 +198,51 @@ async fn a_stream_confirms_what_it_stores_and_what_it_refuses_is_retried_then_se
     relay
         .reports("nothing is left aside", |service| service["setAside"] == 0 && target(service)["delivered"] == 4)
         .await;
+}
+
+#[tokio::test]
+async fn a_stream_whose_node_is_down_is_waited_for_across_a_restart_and_uses_no_retries() {
+    let (source, mut nodes) = (Broker::start(Kind::Mqtt).await, nats_cluster().await);
+    let urls: Vec<_> = nodes.iter().map(Broker::url).collect();
+    let client = async_nats::connect(&urls).await.unwrap();
+    let ask = async |what: &str, body: Value| {
+        ask_jetstream(&client, format!("$JS.API.STREAM.{what}"), body.to_string()).await
+    };
+    let create = async || ask("CREATE.FX", json!({"name": "FX", "subjects": ["fx.>"]})).await;
+    let made = until("the stream exists", create, |reply| reply["cluster"]["leader"].is_string()).await;
+    let home = nodes.iter().position(|node| node.is_named(&made["cluster"]["leader"])).unwrap();
+    let rules = merged(always("?fx//"), json!({"publicationRetries": 1, "retryIntervalMs": 20}));
+    let mut relay = Relay::ready(bridge(source.config(), nodes[(home + 1) % 3].config(), rules)).await;
+    pour(&source, 1..=10, 0).await;
+    relay.reports("the first are stored", |service| target(service)["delivered"] == 10).await;
+    nodes[home].stop().await;
+    let probe = async || client.request("fx.probe", "".into()).await.err().map(|error| error.kind());
+    until("the cluster has noticed", probe, |error| *error == Some(async_nats::RequestErrorKind::NoResponders)).await;
+    pour(&source, 11..=20, 0).await;
+    relay.is_unready("the stream does not answer").await;
+    relay.kill();
+    relay.launch().await;
+    relay.is_unready("cannot say which subjects").await;
+    pour(&source, 21..=30, 0).await;
+    nodes[home].launch().await;
+    let service = relay.reports("all are confirmed", |service| target(service)["delivered"] == 20).await;
+    let stored = async || ask("INFO.FX", json!({})).await["state"]["messages"].as_u64();
+    assert_eq!((until("it answers", stored, Option::is_some).await, &service["setAside"]), (Some(30), &json!(0)));
+}
+
+#[tokio::test]
+async fn a_burst_gets_through_a_short_queue_that_is_being_read() {
+    let (source, rabbit) = (Broker::start(Kind::Nats).await, Broker::start(Kind::RabbitMq).await);
+    let arguments = json!({"x-max-length": 50, "x-overflow": "reject-publish"});
+    rabbit.rabbit(Method::PUT, "queues/VHOST/short", json!({"arguments": arguments})).await;
+    let member = json!({"name": "m", "sharedConfigName": "rabbit", "queue": "short"});
+    let rules = merged(always("?fx//"), json!({"fanout": [member], "publicationRetries": 3, "retryIntervalMs": 1000}));
+    let relay = Relay::ready(fanout(source.config(), &[("rabbit", rabbit.config())], rules)).await;
+    pour(&source, 1..=1000, 0).await;
+    relay.is_unready("refuses messages").await;
+    let mut client = rabbit.client().await;
+    client.consume("short").await;
+    relay.reports("all are taken", |service| target(service)["delivered"] == 1000).await;
 }
 
 #[tokio::test]

@@ -140,3 +140,80 @@ async fn skipping_keeps_the_order_of_a_value_and_an_event() {
     proxy.set(Fault::None);
     client.gets(&["fx/a=2", "fx/a=3"]).await;
 }
+
+#[tokio::test]
+async fn a_value_that_the_broker_leaves_out_of_a_replay_is_not_taken_for_removed() {
+    let stingy = "max_inflight_bytes 1000\nmax_queued_bytes 1000";
+    let (source, target) = (Broker::with(Kind::Mqtt, stingy).await, Broker::start(Kind::Relay).await);
+    let (proxy, through) = source.proxied().await;
+    let mut relay = Relay::ready(bridge(through, target.config(), always("?fx//"))).await;
+    let (mut client, mut publisher) = (target.subscriber("fx/#").await, source.client().await);
+    for n in 0..30 {
+        publisher.retain(&format!("fx/{n}"), "x".repeat(200)).await;
+        client.next().await;
+    }
+    for (gone, restarts) in [("fx/7", false), ("fx/28", true)] {
+        if restarts {
+            relay.stop().await
+        } else {
+            proxy.set(Fault::Down)
+        }
+        until("the relay is away", async || relay.get("/readyz").await.0, |status| *status != 200).await;
+        clear_at_qos_0(&source, gone).await;
+        if restarts {
+            relay.launch().await
+        } else {
+            proxy.set(Fault::None)
+        }
+        // A value whose acknowledgement was cut off comes again.
+        let removal = until("something is removed", async || client.next().await, |got| got.payload.is_empty()).await;
+        assert_eq!(removal.name, gone);
+    }
+    assert!(source.process.as_ref().unwrap().log().contains("being dropped"));
+    for n in (0..30).filter(|n| ![7, 28].contains(n)) {
+        assert!(current(&target, &format!("fx/{n}")).await.is_some(), "fx/{n}");
+    }
+}
+
+on_each!(a_reconnect_leaves_what_somebody_else_has_written_since: ws, mqtt);
+async fn a_reconnect_leaves_what_somebody_else_has_written_since(kind: Kind) {
+    let (source, target) = (Broker::start(kind).await, Broker::start(kind).await);
+    let (proxy, through) = target.proxied().await;
+    let relay = Relay::ready(bridge(source.config(), through, always("?fx//"))).await;
+    source.client().await.retain("fx/a", "ours").await;
+    delivered(&relay, 1).await;
+    target.client().await.retain("fx/a", "theirs").await;
+    proxy.cut();
+    delivered(&relay, 2).await;
+    assert_eq!(current(&target, "fx/a").await.as_deref(), Some("theirs"));
+}
+
+on_each!(topics_that_share_a_path_all_arrive_and_a_reconnect_keeps_the_last: ws, mqtt);
+async fn topics_that_share_a_path_all_arrive_and_a_reconnect_keeps_the_last(kind: Kind) {
+    let (source, target) = (Broker::start(kind).await, Broker::start(kind).await);
+    let (proxy, through) = target.proxied().await;
+    let rules = merged(always("?fx//"), json!({"topicMappingFunction": "latest"}));
+    let relay = Relay::ready(bridge(source.config(), through, rules)).await;
+    let (mut client, mut publisher) = (target.subscriber("latest").await, source.client().await);
+    for (name, value) in [("fx/a", "1"), ("fx/b", "1"), ("fx/c", "2"), ("fx/a", "3")] {
+        publisher.retain(name, value).await;
+    }
+    delivered(&relay, 4).await;
+    proxy.cut();
+    delivered(&relay, 5).await;
+    publisher.retain("fx/b", "4").await;
+    client.gets(&["latest=1", "latest=1", "latest=2", "latest=3", "latest=4"]).await;
+}
+
+#[tokio::test]
+async fn a_copy_that_outlasts_its_demand_is_checked_when_it_is_next_wanted() {
+    let (source, target) = (Broker::start(Kind::Mqtt).await, Broker::start(Kind::Relay).await);
+    let mut config = bridge(source.config(), target.config(), on_demand("fx"));
+    config["services"][0]["config"]["framework"] = json!({"topicProperties": {"persistencePolicy": "FULL"}});
+    let (_relay, mut publisher) = (Relay::ready(config).await, source.client().await);
+    publisher.retain("fx/a", "1").await;
+    target.subscriber("fx/a").await.gets(&["fx/a=1"]).await;
+    source.holds(&[]).await;
+    publisher.retain("fx/a", "").await;
+    target.subscriber("fx/a").await.gets(&["fx/a=1", "fx/a="]).await;
+}

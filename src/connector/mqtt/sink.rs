@@ -37,17 +37,16 @@ struct MqttSink {
     qos_1_allowed: bool,
     retain_allowed: bool,
     listing_leftovers: bool,
-    /// The hash of each listed value that has not been written since, by name.
-    listed: HashMap<Box<[u8]>, u64>,
+    /// Each listed value that has not been written since, by name: its hash, or `None` if it is somebody else's.
+    listed: HashMap<Box<[u8]>, Option<u64>>,
     opened: Instant,
 }
 
 pub(super) async fn open(dial: Dial, writing: Writing) -> Linked<Box<dyn Sink>> {
     let mut session = Session::open(&dial, dial.name(Purpose::Sink), false).await?;
     let mut receipts = Receipts::default();
-    for (id, filter) in
-        (PUBLISH_IDS as u16 + 1..u16::MAX).step_by(2).zip(writing.leftovers.iter().filter_map(write_filter))
-    {
+    let searched = writing.image.iter().filter(|_| writing.lists_leftovers).filter_map(write_filter);
+    for (id, filter) in (PUBLISH_IDS as u16 + 1..u16::MAX).step_by(2).zip(searched) {
         session.subscribe(id, filter.clone(), QoS::AtLeastOnce, None, false);
         session.unsubscribe(id + 1, filter);
     }
@@ -134,9 +133,12 @@ impl Sink for MqttSink {
         };
         if way > 0
             && !self.listed.is_empty()
-            && let Some(hash) = self.listed.remove(&*address.name)
-            && message.role == Role::Restore
-            && hash == self.listed.hasher().hash_one(&message.payload)
+            && let Some(listed) = self.listed.remove(&*address.name)
+            && match (message.role, listed) {
+                (Role::Restore, None) => true,
+                (Role::Restore | Role::Replay, Some(hash)) => hash == self.listed.hasher().hash_one(message.content()),
+                _ => false,
+            }
         {
             self.receipts.wrote_plain();
             return Ok(());
@@ -200,13 +202,13 @@ impl MqttSink {
                 Incoming::Publish(publish) => {
                     publish.packet_id.into_iter().for_each(|id| self.session.acknowledge(id));
                     let way = self.owners.iter().position(|owner| *owner == publish.owner).unwrap_or(0);
-                    if publish.retain
-                        && way > 0
-                        && let Some(path) = NAMING.to_path(&publish.topic)
-                    {
-                        let hash = self.listed.hasher().hash_one(&publish.payload);
-                        self.listed.extend((way == 1).then(|| (publish.topic[..].into(), hash)));
-                        events.push(SinkEvent::Leftover { path: path.into(), stands_in: way == 2 });
+                    if let Some(path) = NAMING.to_path(&publish.topic).filter(|_| publish.retain) {
+                        let meta = publish.meta.and_then(|meta| meta.shared());
+                        let value = Message { meta, ..Message::new(Role::Value, publish.payload) };
+                        let hash = (way > 0).then(|| self.listed.hasher().hash_one(value.content()));
+                        self.listed.extend((way < 2).then(|| (publish.topic[..].into(), hash)));
+                        events
+                            .extend((way > 0).then(|| SinkEvent::Leftover { path: path.into(), stands_in: way == 2 }));
                     }
                 }
                 Incoming::Other(_) => {}

@@ -21,6 +21,8 @@ use crate::topic::{Filter, Message, Role};
 
 /// A tag is 1, plus a bit for each `+`, plus the depth of a `#` above those. It fits an identifier's 28 bits.
 const TAGGED_LEVELS: usize = 22;
+/// Above every other tag. Marks a subscription that is made only to fetch a retained value.
+const RECHECK: Tag = 1 << 27;
 
 /// The filter itself or, if its wildcards lie too deep for a tag, a wider one.
 pub(super) fn taggable(filter: &Filter) -> Filter {
@@ -70,6 +72,11 @@ pub(super) async fn open(dial: Dial, reading: Reading) -> Linked<Box<dyn Source>
 }
 
 impl MqttSource {
+    fn next_packet_id(&mut self) -> u16 {
+        self.last_packet_id = self.last_packet_id % u16::MAX + 1;
+        self.last_packet_id
+    }
+
     fn message(&mut self, publish: Publish) -> SourceEvent {
         let Publish { topic, payload, retain, packet_id, tag, meta, .. } = publish;
         self.unacknowledged.extend(packet_id.map(|id| (self.received, id)));
@@ -86,7 +93,7 @@ impl MqttSource {
             unacknowledged: packet_id.is_none(),
             meta: meta.and_then(|meta| meta.shared()),
         };
-        SourceEvent::Message { name: topic, tag, message }
+        SourceEvent::Message { name: topic, tag: if tag == RECHECK && retain { 0 } else { tag }, message }
     }
 }
 
@@ -114,15 +121,15 @@ impl Source for MqttSource {
             self.pings.push_back(Some(SourceEvent::Answered { request: number, refusal: None }));
             return 0;
         };
-        self.last_packet_id = self.last_packet_id % u16::MAX + 1;
-        self.requests.insert(self.last_packet_id, (number, text.clone()));
+        let packet_id = self.next_packet_id();
+        self.requests.insert(packet_id, (number, text.clone()));
         if matches!(step, Step::Unsubscribe(_)) {
-            self.session.unsubscribe(self.last_packet_id, text);
+            self.session.unsubscribe(packet_id, text);
             return 0;
         }
         let tag = self.tags_allowed.then(|| tag(filter));
         self.holdings.set(&text, true);
-        self.session.subscribe(self.last_packet_id, text, QoS::AtLeastOnce, tag.map(|tag| tag as usize), true);
+        self.session.subscribe(packet_id, text, QoS::AtLeastOnce, tag.map(|tag| tag as usize), true);
         tag.unwrap_or(0)
     }
 
@@ -170,13 +177,27 @@ impl Source for MqttSource {
     }
 
     fn identify(&self, tag: Tag, path: &str) -> Option<Filter> {
-        let shape = tag.checked_sub(1)?;
+        let shape = tag.checked_sub(1).filter(|_| tag != RECHECK)?;
         let open_at = (shape >> TAGGED_LEVELS) as usize;
         let levels = path.split('/').take(if open_at == 0 { usize::MAX } else { open_at }).enumerate();
         Some(Filter::new(
             levels.map(|(i, level)| (i >= TAGGED_LEVELS || shape >> i & 1 == 0).then_some(level)),
             open_at > 0,
         ))
+    }
+
+    fn recheck(&mut self, path: &str) -> bool {
+        let filter = Filter::exact(path);
+        let Some(text) = write_filter(&filter).filter(|_| self.tags_allowed) else { return false };
+        let (first, second) = (self.next_packet_id(), self.next_packet_id());
+        if !self.holdings.has(&text) {
+            // Without the publisher's flag, only the retained value itself comes marked as retained.
+            self.session.subscribe(first, text.clone(), QoS::AtLeastOnce, Some(RECHECK as usize), false);
+            self.session.unsubscribe(second, text);
+        } else if self.requests.values().all(|(_, pending)| *pending != text) {
+            self.session.subscribe(first, text, QoS::AtLeastOnce, Some(tag(&filter) as usize), true);
+        }
+        true
     }
 
     fn discard_inherited(&mut self, idle: bool) -> bool {

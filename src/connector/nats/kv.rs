@@ -1,13 +1,16 @@
 //! One key of a JetStream key-value bucket, changed only by compare-and-set.
 
+use std::time::Duration;
+
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
+use tokio::time::timeout;
 
+use super::frames::Delivery;
 use super::session::{NO_METADATA_LEADER, Session, api_error};
 use crate::connector::endpoint::Purpose;
+use crate::connector::transport::in_time;
 use crate::connector::{Dial, LinkError, Linked};
-
-const STREAM_NOT_FOUND: u64 = 10059;
 
 const NO_MESSAGE: u64 = 10037;
 const WRONG_REVISION: u64 = 10071;
@@ -34,16 +37,32 @@ impl KeyValue {
     pub async fn open(dial: &Dial, bucket: &str, key: &str) -> Linked<Self> {
         let mut session = Session::open(dial, &dial.name(Purpose::Watch)).await?;
         session.listen_for_replies();
-        Ok(Self { session, bucket: bucket.into(), subject: format!("$KV.{bucket}.{key}") })
+        let mut store = Self { session, bucket: bucket.into(), subject: format!("$KV.{bucket}.{key}") };
+        in_time(dial, store.require_bucket(dial.endpoint.heartbeat / 2)).await??;
+        Ok(store)
     }
 
-    /// The value and its revision, which is 0 if there is none. Makes the bucket if it is missing.
+    /// Makes the bucket if it is missing. Only its own answer shows that it is ready: nats-server 2.9 crashes if it is
+    /// asked for a message of a stream that another client is still creating.
+    async fn require_bucket(&mut self, patience: Duration) -> Linked<()> {
+        loop {
+            match timeout(patience, self.ask_replica()).await {
+                Ok(Ok(reply)) if reply.status().is_some_and(|status| status.starts_with("503")) => {
+                    self.create().await?
+                }
+                Ok(reply) => return reply.map(drop),
+                Err(_) => self.create().await?,
+            }
+        }
+    }
+
+    /// The value and its revision, which is 0 if there is none.
     pub async fn get(&mut self) -> Linked<(Vec<u8>, u64)> {
         let reply = self.call("MSG.GET", &json!({"last_by_subj": self.subject})).await?;
         match code(&reply) {
             Some(NO_MESSAGE) => Ok((Vec::new(), 0)),
             Some(NO_METADATA_LEADER) => self.get_from_replica().await,
-            Some(STREAM_NOT_FOUND) => self.create().await.map(|()| (Vec::new(), 0)),
+
             _ => {
                 let message = &checked(reply)?["message"];
                 let value = BASE64_STANDARD.decode(message["data"].as_str().unwrap_or_default()).unwrap_or_default();
@@ -54,11 +73,14 @@ impl KeyValue {
 
     /// The bucket can be at work while the rest of JetStream is not. The value may be old, which `replace` then shows.
     async fn get_from_replica(&mut self) -> Linked<(Vec<u8>, u64)> {
-        let subject = format!("$JS.API.DIRECT.GET.KV_{}.{}", self.bucket, self.subject);
-        let reply = self.session.exchange(&subject, b"", b"").await?;
+        let reply = self.ask_replica().await?;
         let revision = reply.meta().headers.into_iter().find(|(name, _)| name == "Nats-Sequence");
         let revision = revision.and_then(|(_, revision)| revision.parse().ok());
         Ok((reply.payload.into(), revision.ok_or(LinkError::Down("JetStream has no leader".into()))?))
+    }
+
+    async fn ask_replica(&mut self) -> Linked<Delivery> {
+        self.session.exchange(&format!("$JS.API.DIRECT.GET.KV_{}.{}", self.bucket, self.subject), b"", b"").await
     }
 
     /// False if somebody else has written since `revision`.

@@ -1,5 +1,6 @@
 //! NATS. Client libraries cannot open a leaf link, so one small protocol reader serves the leaf and the client links.
 
+mod directory;
 mod frames;
 mod kv;
 mod session;

@@ -28,7 +28,8 @@ pub(super) struct Consumer {
     owed: usize,
     gathered: BTreeMap<u64, Delivery>,
     acknowledged: u64,
-    unacknowledged: VecDeque<Bytes>,
+    /// Each with its number in the stream, and the subject that acknowledges it.
+    unacknowledged: VecDeque<(u64, Bytes)>,
 }
 
 impl Consumer {
@@ -122,10 +123,10 @@ impl Consumer {
             _ => self.gather(session, delivery)?,
         }
         while self.gathered.len() >= self.owed
-            && let Some((_, delivery)) = self.gathered.pop_first()
+            && let Some((message, delivery)) = self.gathered.pop_first()
         {
             self.owed = 0;
-            self.unacknowledged.push_back(Bytes::copy_from_slice(&delivery.reply));
+            self.unacknowledged.push_back((message, Bytes::copy_from_slice(&delivery.reply)));
             pass_on(delivery);
         }
         Ok(())
@@ -145,7 +146,12 @@ impl Consumer {
             ));
         }
         self.last_delivery = number;
-        self.gathered.insert(message, delivery);
+        // What stays unacknowledged for `ACK_WAIT` is sent again, although the service still has it.
+        let is_held = self.unacknowledged.back().is_some_and(|(newest, _)| message <= *newest)
+            && self.unacknowledged.binary_search_by_key(&message, |(held, _)| *held).is_ok();
+        if !is_held {
+            self.gathered.insert(message, delivery);
+        }
         if number.is_multiple_of(self.batch) {
             self.pull(session, self.batch);
         }
@@ -158,7 +164,7 @@ impl Consumer {
 
     pub fn acknowledge(&mut self, session: &mut Session, count: u64) {
         while self.acknowledged < count
-            && let Some(subject) = self.unacknowledged.pop_front()
+            && let Some((_, subject)) = self.unacknowledged.pop_front()
         {
             session.publish(&subject, None, b"", b"");
             self.acknowledged += 1;
@@ -172,8 +178,15 @@ impl Consumer {
 
 /// The consumer's state, once the pulls of earlier connections can no longer take messages.
 async fn quiet_info(session: &mut Session, id: &str) -> Linked<Value> {
+    let mut patience = Duration::from_millis(500);
     loop {
-        let info = session.request(&format!("$JS.API.CONSUMER.INFO.{id}"), b"", b"").await?;
+        // A request that is made during an election is never answered.
+        let subject = format!("$JS.API.CONSUMER.INFO.{id}");
+        let Ok(info) = tokio::time::timeout(patience, session.request(&subject, b"", b"")).await else {
+            patience += patience / 4;
+            continue;
+        };
+        let info = info?;
         if info["num_waiting"].as_u64().unwrap_or(0) == 0 {
             return Ok(info);
         }

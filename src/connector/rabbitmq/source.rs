@@ -5,6 +5,7 @@
 
 use std::collections::VecDeque;
 use std::task::Context;
+use std::time::{Duration, Instant};
 
 use amq_protocol::protocol::AMQPClass;
 use amq_protocol::types::AMQPValue;
@@ -42,7 +43,10 @@ pub(super) async fn open(dial: Dial, reading: Reading) -> Linked<Box<dyn Source>
     let name = dial.name(Purpose::Source);
     let mut session = Session::open(&dial, &name, &virtual_host(&dial)).await?;
     let (queue, funnel, old_funnels) = match reading {
-        Reading::Queue(queue) => (queue, None, Vec::new()),
+        Reading::Queue(queue) => {
+            await_vacancy(&dial, &mut session, &queue).await?;
+            (queue, None, Vec::new())
+        }
         reading => {
             let (funnel, old) = declare(&dial, &mut session, &name, reading == Reading::Durable).await?;
             (name, Some(funnel), old)
@@ -67,6 +71,23 @@ pub(super) async fn open(dial: Dial, reading: Reading) -> Linked<Box<dyn Source>
         received_at_last_beat,
         acknowledged,
     }))
+}
+
+/// Another consumer may be a dead connection of this service, whose messages must come back before newer ones are read.
+/// One that outlasts the broker's heartbeats is somebody else's.
+async fn await_vacancy(dial: &Dial, session: &mut Session, queue: &str) -> Linked<()> {
+    let deadline = Instant::now() + dial.endpoint.patience();
+    while Instant::now() < deadline {
+        match session.call(CONTROL, method!(queue::Queue::Declare { queue: short(queue), passive: true })).await?? {
+            AMQPClass::Queue(amq_protocol::protocol::queue::AMQPMethod::DeclareOk(state))
+                if state.consumer_count > 0 =>
+            {
+                tokio::time::sleep(Duration::from_millis(50)).await
+            }
+            _ => break,
+        }
+    }
+    Ok(())
 }
 
 /// Declares the queue and a new funnel. Returns that funnel, and the old ones.

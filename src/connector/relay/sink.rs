@@ -19,7 +19,7 @@ struct RelaySink {
 
 pub(super) async fn open(dial: Dial, writing: Writing) -> Linked<Box<dyn Sink>> {
     let mut channel = Channel::open(&dial, dial.owner(), writing.properties).await?;
-    if !writing.leftovers.is_empty() {
+    if writing.lists_leftovers {
         channel.send(Some(LEFTOVERS), Request::Owned);
     }
     Ok(Box::new(RelaySink { channel, receipts: Receipts::default(), events: Vec::new() }))

@@ -134,6 +134,14 @@ impl Broker {
         (proxy, config)
     }
 
+    /// Whether this is the running NATS node that JetStream calls `name`.
+    pub fn is_named(&self, name: &Value) -> bool {
+        self.process
+            .as_ref()
+            .zip(name.as_str())
+            .is_some_and(|(node, name)| node.log().contains(&format!("Name:     {name}")))
+    }
+
     pub fn leaf(&self) -> Value {
         json!({"demand": {"leafUrl": format!("nats://127.0.0.1:{}", self.leaf_port)}})
     }
