@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
-use tokio::time::timeout;
+use tokio::time::{Instant, sleep_until, timeout_at};
 
 use super::frames::Delivery;
 use super::session::{NO_METADATA_LEADER, Session, api_error};
@@ -12,6 +12,7 @@ use crate::connector::endpoint::Purpose;
 use crate::connector::transport::in_time;
 use crate::connector::{Dial, LinkError, Linked};
 
+const STREAM_NOT_FOUND: u64 = 10059;
 const NO_MESSAGE: u64 = 10037;
 const WRONG_REVISION: u64 = 10071;
 const NOT_CLUSTERED: u64 = 10074;
@@ -42,16 +43,20 @@ impl KeyValue {
         Ok(store)
     }
 
-    /// Makes the bucket if it is missing. Only its own answer shows that it is ready: nats-server 2.9 crashes if it is
-    /// asked for a message of a stream that another client is still creating.
+    /// Makes the bucket if it is missing. nats-server 2.9 can crash if a stream is read, or made again, while it is
+    /// being made. So relays that start together go at different moments, and each waits for the bucket's own answer.
     async fn require_bucket(&mut self, patience: Duration) -> Linked<()> {
         loop {
-            match timeout(patience, self.ask_replica()).await {
-                Ok(Ok(reply)) if reply.status().is_some_and(|status| status.starts_with("503")) => {
-                    self.create().await?
-                }
-                Ok(reply) => return reply.map(drop),
-                Err(_) => self.create().await?,
+            let moment = Instant::now() + patience.mul_f64(0.2 + fastrand::f64());
+            if let Ok(reply) = timeout_at(moment, self.ask_replica()).await
+                && reply?.status().is_none_or(|status| !status.starts_with("503"))
+            {
+                return Ok(());
+            }
+            sleep_until(moment).await;
+            match self.call("INFO", &json!({})).await? {
+                reply if code(&reply) == Some(STREAM_NOT_FOUND) => self.create().await?,
+                reply => drop(checked(reply)?),
             }
         }
     }
