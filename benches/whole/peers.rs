@@ -236,7 +236,10 @@ async fn broadcast(kind: Kind) -> f64 {
     for n in 0..200 {
         sockets.push(subscribe(n).await);
     }
-    let mut publisher = topic_relay::connector::Publisher::connect(dial(&server.url())).await.unwrap();
+    let mut publisher =
+        topic_relay::connector::Publisher::connect(dial(&server.url()), topic_relay::topic::Filter::branch("fx"))
+            .await
+            .unwrap();
     let event = topic_relay::topic::Message {
         unacknowledged: true,
         ..topic_relay::topic::Message::new(Default::default(), format!("\"{}~\"", "x".repeat(125)))

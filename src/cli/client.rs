@@ -114,7 +114,7 @@ pub(super) async fn publish(options: PubOptions) -> Outcome {
     };
     let message = Typing { stated: options.topic_type, ..Typing::default() }.apply(&Message::new(role, payload))?;
     let failed = |error| format!("{server}: {error}");
-    let mut publisher = Publisher::connect(dial).await.map_err(failed)?;
+    let mut publisher = Publisher::connect(dial, crate::topic::Filter::exact(&options.topic)).await.map_err(failed)?;
     publisher.publish([(options.topic, message)]).await.map_err(failed)?;
     publisher.close().await;
     Ok(())

@@ -2,14 +2,16 @@
 
 use std::future::poll_fn;
 use std::task::Poll;
+use std::time::{Duration, Instant};
 
 use super::{Dial, LinkError, Linked, Reading, Refusal, Sink, SinkEvent, Source, SourceEvent, Writing};
 use crate::demand::{Closing, Subscriptions};
-use crate::topic::{Address, Message, Naming, Selector};
+use crate::topic::{Address, Filter, Message, Naming, Selector};
 
 pub struct Publisher {
     sink: Box<dyn Sink>,
     naming: Naming,
+    patience: Duration,
 }
 
 pub struct Subscriber {
@@ -30,16 +32,17 @@ fn refused(refusal: Refusal) -> LinkError {
 }
 
 impl Publisher {
-    pub async fn connect(dial: Dial) -> Linked<Self> {
-        Ok(Self {
-            naming: dial.endpoint.naming(),
-            sink: dial.endpoint.kind.connector().sink(dial, Writing::default()).await?,
-        })
+    /// `image` holds every path that will be published to.
+    pub async fn connect(dial: Dial, image: Filter) -> Linked<Self> {
+        let (naming, patience) = (dial.endpoint.naming(), dial.endpoint.patience());
+        let writing = Writing { image: vec![image], ..Writing::default() };
+        Ok(Self { sink: dial.endpoint.kind.connector().sink(dial, writing).await?, naming, patience })
     }
 
     /// Returns once the server has confirmed them all.
     pub async fn publish(&mut self, messages: impl IntoIterator<Item = (impl AsRef<str>, Message)>) -> Linked<()> {
         let (mut messages, mut unconfirmed, mut events) = (messages.into_iter().peekable(), 0, Vec::new());
+        let mut unblocked = Instant::now();
         poll_fn(|cx| {
             loop {
                 let more = self.sink.read(cx, &mut events)?;
@@ -60,6 +63,13 @@ impl Publisher {
                 }
                 self.sink.fence();
                 self.sink.flush(cx, true)?;
+                match self.sink.blocked() {
+                    Some(reason) if unblocked.elapsed() > self.patience => {
+                        return Poll::Ready(Err(LinkError::Down(reason.into())));
+                    }
+                    Some(_) => {}
+                    None => unblocked = Instant::now(),
+                }
                 match messages.peek() {
                     None if unconfirmed == 0 => return Poll::Ready(Ok(())),
                     next if more || (next.is_some() && self.sink.has_room()) => {}

@@ -1,6 +1,6 @@
 //! Where a server is, how to log in to it, and what the relay calls itself there.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::fmt;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -162,6 +162,8 @@ pub struct Identity {
     pub tenant: String,
 }
 
+pub(crate) type Streams = BTreeMap<String, Vec<String>>;
+
 /// One attempt to connect.
 #[derive(Clone)]
 pub struct Dial {
@@ -171,8 +173,8 @@ pub struct Dial {
     /// The service, or service and fanout member, that the link is for.
     pub user: String,
     pub embedded: Option<Server>,
-    /// The filters whose messages the server confirms one by one, as last listed on any connection of this link.
-    pub confirming: Arc<Mutex<Option<BTreeSet<String>>>>,
+    /// The server's streams, each with its filters, as last listed on any connection of this link.
+    pub(crate) streams: Arc<Mutex<Option<Streams>>>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -202,7 +204,7 @@ impl Dial {
             identity: Arc::new(identity),
             user: "client".into(),
             embedded: None,
-            confirming: Arc::default(),
+            streams: Arc::default(),
         }
     }
 

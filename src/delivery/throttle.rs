@@ -46,6 +46,11 @@ impl Throttle {
         self.pause.as_ref().filter(|(_, setback, _)| *setback != Setback::Crowded).map(|(.., reason)| reason.as_str())
     }
 
+    /// Whether a refusal now would only show that too much is being sent at once.
+    pub fn is_crowded(&self) -> bool {
+        self.pause.as_ref().map_or(self.has_progressed, |(_, setback, _)| *setback == Setback::Crowded)
+    }
+
     pub fn delivered(&mut self, count: usize) {
         self.burst += count;
         self.has_progressed |= count > 0;

@@ -45,8 +45,8 @@ pub(super) struct Flow {
     events: Vec<SourceEvent>,
     origins: VecDeque<(u64, Origin)>,
     batch: u64,
-    /// When to conclude that the source has sent all its current values.
-    audit_at: Option<Instant>,
+    /// When to conclude that the source has sent all its current values, and the batch in which it answered the fence.
+    audit_at: Option<(Instant, u64)>,
     /// The paths whose value the last audit asked for again.
     rechecked: HashSet<Arc<str>>,
     /// Whether the batch being read may hold values from before their subscription.
@@ -154,7 +154,14 @@ impl Flow {
 
     /// Work that need not be done at every turn.
     pub fn tick(&mut self, turn: Turn) {
-        if self.audit_at.take_if(|at| *at <= turn.now).is_some()
+        // A broker may be holding values back until earlier messages are acknowledged.
+        let unacknowledged = self.origins.iter().find(|(_, origin)| matches!(origin, Origin::Source(_)));
+        if let Some(((at, fenced), (batch, _))) = self.audit_at.as_mut().zip(unacknowledged)
+            && batch <= fenced
+        {
+            *at = turn.now + REPLAY_GRACE;
+        }
+        if self.audit_at.take_if(|(at, _)| *at <= turn.now).is_some()
             && let Some(source) = self.intake.link.get_mut()
         {
             let (routes, targets, subscriptions) =
@@ -239,7 +246,8 @@ impl Flow {
         }
         if leftovers_changed && !self.targets[index].leftovers.is_empty() {
             self.copies(turn).remove_unwanted_leftovers(index);
-            self.request_audit();
+            // An audit that is due already is not put off, or a stream of arrivals would starve it.
+            self.intake.subscriptions.request_fence();
         }
     }
 
@@ -290,7 +298,9 @@ impl Flow {
 
     /// Everything that was wanted is subscribed, and has sent its current values.
     fn fenced(&mut self, cx: &mut Context<'_>, turn: Turn) -> bool {
-        self.audit_at = self.plan.source.kind.capabilities().retains.then(|| turn.now + REPLAY_GRACE);
+        if self.plan.source.kind.capabilities().retains {
+            self.audit_at.get_or_insert((turn.now + REPLAY_GRACE, turn.batch));
+        }
         let idle = self.intake.subscriptions.is_empty() && self.origins.is_empty();
         let Some(source) = self.intake.link.get_mut().filter(|_| self.discarding.take_if(|asked| *asked).is_some())
         else {

@@ -58,7 +58,7 @@ impl Shared {
             identity: self.identity.clone(),
             user,
             embedded: self.embedded.clone(),
-            confirming: Arc::default(),
+            streams: Arc::default(),
         }
     }
 }

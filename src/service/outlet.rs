@@ -229,8 +229,9 @@ impl Outlet {
 
     fn refused(&mut self, mut item: Item, refusal: Refusal, turn: Turn) {
         let is_away = matches!(refusal, Refusal::Unavailable(_));
+        let is_spent = self.plan.retries == 0 || (item.refusals >= self.plan.retries && !self.throttle.is_crowded());
         let (kind, reason) = match refusal {
-            Refusal::Temporary(reason) if item.refusals >= self.plan.retries => (DropReason::Refused, reason),
+            Refusal::Temporary(reason) if is_spent => (DropReason::Refused, reason),
             Refusal::Temporary(reason) | Refusal::Unavailable(reason) => {
                 let (was_paused, waiting) = (!self.throttle.allows(0), self.backlog.pending() + 1);
                 let setback = self.throttle.refused(is_away, &reason, waiting, turn.now);

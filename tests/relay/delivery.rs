@@ -6,7 +6,7 @@ use std::time::Duration;
 use reqwest::Method;
 use serde_json::{Value, json};
 use topic_relay::connector::{Dial, Endpoint, Publisher};
-use topic_relay::topic::{Message, Role};
+use topic_relay::topic::{Filter, Message, Role};
 
 use crate::brokers::nats_cluster;
 use crate::chaos::ask_jetstream;
@@ -14,7 +14,8 @@ use crate::support::*;
 
 /// Publishes numbered messages quickly, each padded to `size`, on `fx/0` to `fx/2` in turn.
 pub async fn pour(server: &Broker, numbers: RangeInclusive<u32>, size: usize) {
-    let mut publisher = Publisher::connect(Dial::client(Endpoint::parse(&server.url()).unwrap())).await.unwrap();
+    let mut publisher =
+        Publisher::connect(Dial::client(Endpoint::parse(&server.url()).unwrap()), Filter::branch("fx")).await.unwrap();
     let padding = " ".repeat(size);
     publisher
         .publish(numbers.map(|n| (format!("fx/{}", n % 3), Message::new(Role::Event, format!("{n}{padding}")))))
@@ -236,11 +237,11 @@ async fn a_burst_gets_through_a_short_queue_that_is_being_read() {
     let arguments = json!({"x-max-length": 50, "x-overflow": "reject-publish"});
     rabbit.rabbit(Method::PUT, "queues/VHOST/short", json!({"arguments": arguments})).await;
     let member = json!({"name": "m", "sharedConfigName": "rabbit", "queue": "short"});
-    let rules = merged(always("?fx//"), json!({"fanout": [member], "publicationRetries": 3, "retryIntervalMs": 1000}));
+    let rules = merged(always("?fx//"), json!({"fanout": [member], "retryIntervalMs": 2000}));
     let relay = Relay::ready(fanout(source.config(), &[("rabbit", rabbit.config())], rules)).await;
+    let mut client = rabbit.client().await;
     pour(&source, 1..=1000, 0).await;
     relay.is_unready("refuses messages").await;
-    let mut client = rabbit.client().await;
     client.consume("short").await;
     relay.reports("all are taken", |service| target(service)["delivered"] == 1000).await;
 }

@@ -210,10 +210,10 @@ async fn a_copy_that_outlasts_its_demand_is_checked_when_it_is_next_wanted() {
     let (source, target) = (Broker::start(Kind::Mqtt).await, Broker::start(Kind::Relay).await);
     let mut config = bridge(source.config(), target.config(), on_demand("fx"));
     config["services"][0]["config"]["framework"] = json!({"topicProperties": {"persistencePolicy": "FULL"}});
-    let (_relay, mut publisher) = (Relay::ready(config).await, source.client().await);
+    let (relay, mut publisher) = (Relay::ready(config).await, source.client().await);
     publisher.retain("fx/a", "1").await;
     target.subscriber("fx/a").await.gets(&["fx/a=1"]).await;
-    source.holds(&[]).await;
+    relay.reports("it has let go", |service| service["subscriptionCount"] == 0).await;
     publisher.retain("fx/a", "").await;
     target.subscriber("fx/a").await.gets(&["fx/a=1", "fx/a="]).await;
 }

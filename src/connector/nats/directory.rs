@@ -9,6 +9,7 @@ use serde_json::{Value, json};
 use super::session::{Session, api_error};
 use super::{read_filter, write_filter};
 use crate::connector::Dial;
+use crate::connector::endpoint::Streams;
 use crate::topic::{Filter, Index};
 
 const LIST: &str = "$JS.API.STREAM.LIST";
@@ -27,11 +28,13 @@ pub(super) struct Directory {
     image: Vec<Filter>,
     streams: Option<Index<()>>,
     may_list: bool,
+    /// This server has JetStream, or another of its cluster has answered.
+    has_jetstream: bool,
     /// When JetStream last answered anything, or else when the link was made.
     heard: Instant,
     is_overdue: bool,
-    listing: BTreeSet<String>,
-    /// The streams that the list names without their subjects, since they have no leader.
+    listing: Streams,
+    /// The streams that have no leader, so that the list omits their subjects, and that no earlier list has.
     missing: BTreeSet<String>,
     /// How many questions are open about whether any of those matters.
     questions: usize,
@@ -42,8 +45,22 @@ impl Directory {
         let may_list = session.info.jetstream || !session.info.cluster.is_empty();
         let (listing, missing) = Default::default();
         let (streams, heard) = ((!may_list).then(Index::default), Instant::now());
-        let mut directory =
-            Self { dial, image, streams, may_list, heard, is_overdue: false, listing, missing, questions: 0 };
+        let mut directory = Self {
+            dial,
+            image,
+            streams,
+            may_list,
+            has_jetstream: session.info.jetstream,
+            heard,
+            is_overdue: false,
+            listing,
+            missing,
+            questions: 0,
+        };
+        if may_list {
+            // Even an account without JetStream gets an answer to this, and no leaderless stream delays it.
+            session.publish(INFO.as_bytes(), Some("INFO"), b"", b"");
+        }
         directory.refresh(session);
         directory
     }
@@ -68,15 +85,17 @@ impl Directory {
     }
 
     /// Call this at every turn.
-    pub fn wait(&mut self, session: &mut Session) {
+    pub fn wait(&mut self) {
         if self.is_known() || self.heard.elapsed() < PATIENCE {
             return;
         }
-        if !session.info.jetstream || self.heard.elapsed() > SILENCE || self.dial.confirming.lock().is_some() {
+        if !self.has_jetstream
+            || self.heard.elapsed() > SILENCE
+            || (self.missing.is_empty() && self.dial.streams.lock().is_some())
+        {
             self.fall_back();
-        } else if !std::mem::replace(&mut self.is_overdue, true) {
-            // Even an account without JetStream gets an answer to this.
-            session.publish(INFO.as_bytes(), Some("info"), b"", b"");
+        } else {
+            self.is_overdue = true;
         }
     }
 
@@ -84,6 +103,8 @@ impl Directory {
     pub fn denied(&mut self, subject: &str, session: &Session) -> bool {
         if subject == LIST || subject.starts_with(&session.inbox) {
             (self.streams, self.may_list) = (Some(Index::default()), false);
+        } else if subject == NAMES {
+            self.conclude(self.listing.clone());
         }
         [LIST, NAMES, INFO].contains(&subject) || subject.starts_with(&session.inbox)
     }
@@ -93,19 +114,20 @@ impl Directory {
         let code = api_error(body).map(|(code, _)| code);
         // An ordinary subscriber may answer what looks like a request.
         if body.get("type").is_some() {
-            self.heard = Instant::now();
+            (self.heard, self.has_jetstream) = (Instant::now(), true);
         }
         match (token, code) {
-            (_, Some(code)) if NOT_ENABLED.contains(&code) => self.conclude(BTreeSet::new()),
-            (_, Some(_)) if self.dial.confirming.lock().is_some() => self.fall_back(),
+            (_, Some(code)) if NOT_ENABLED.contains(&code) => self.conclude(Streams::new()),
+            (_, Some(_)) if self.missing.is_empty() && self.dial.streams.lock().is_some() => self.fall_back(),
             (_, Some(_)) => self.is_overdue = true,
             ("LIST", None) if body.get("total").is_none() => self.fall_back(),
             ("LIST", None) => self.read_page(body, session),
             ("NAMES", None) if self.questions > 0 => {
                 let matters = texts(&body["streams"]).any(|name| self.missing.contains(&name));
                 self.questions = if matters { 0 } else { self.questions - 1 };
-                self.is_overdue |= matters;
-                if !matters && self.questions == 0 {
+                if matters {
+                    (self.streams, self.is_overdue) = (None, true);
+                } else if self.questions == 0 {
                     self.conclude(self.listing.clone());
                 }
             }
@@ -119,17 +141,21 @@ impl Directory {
             (self.listing, self.missing, self.questions) = Default::default();
         }
         let streams = page["streams"].as_array().map_or(&[][..], Vec::as_slice);
-        let confirming = streams.iter().filter(|stream| stream["config"]["no_ack"] != true);
-        self.listing.extend(confirming.flat_map(|stream| texts(&stream["config"]["subjects"])));
-        self.missing.extend(texts(&page["missing"]));
+        for config in streams.iter().map(|stream| &stream["config"]) {
+            let subjects = texts(&config["subjects"]).filter(|_| config["no_ack"] != true).collect();
+            self.listing.insert(config["name"].as_str().unwrap_or_default().into(), subjects);
+        }
+        for name in texts(&page["missing"]) {
+            match self.dial.streams.lock().as_ref().and_then(|earlier| earlier.get(&name)) {
+                Some(subjects) => _ = self.listing.insert(name, subjects.clone()),
+                None => _ = self.missing.insert(name),
+            }
+        }
         let listed = offset + streams.len() as u64;
-        let earlier = self.dial.confirming.lock().clone();
         if !streams.is_empty() && Some(listed) < page["total"].as_u64() {
             ask(session, LIST, &json!({"offset": listed}));
         } else if self.missing.is_empty() {
             self.conclude(self.listing.clone());
-        } else if let Some(earlier) = earlier {
-            self.conclude(&earlier | &self.listing);
         } else {
             let subjects =
                 self.image.iter().flat_map(Filter::split_open_end).filter_map(|filter| write_filter(&filter));
@@ -140,15 +166,19 @@ impl Directory {
         }
     }
 
+    /// Goes by the last list, or else by none.
     fn fall_back(&mut self) {
-        let earlier = self.dial.confirming.lock().clone();
-        self.conclude(earlier.unwrap_or_default());
+        let mut index = Index::default();
+        for subject in self.dial.streams.lock().iter().flat_map(Streams::values).flatten() {
+            index.entry(&read_filter(subject).into());
+        }
+        self.streams = Some(index);
     }
 
-    fn conclude(&mut self, subjects: BTreeSet<String>) {
-        let streams = self.streams.insert(Index::default());
-        subjects.iter().for_each(|subject| *streams.entry(&read_filter(subject).into()));
-        *self.dial.confirming.lock() = Some(subjects);
+    fn conclude(&mut self, listing: Streams) {
+        *self.dial.streams.lock() = Some(listing);
+        self.missing.clear();
+        self.fall_back();
     }
 }
 

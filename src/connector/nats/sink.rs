@@ -102,7 +102,7 @@ impl NatsSink {
 
 impl Link for NatsSink {
     fn flush(&mut self, cx: &mut Context<'_>, listening: bool) -> Linked<bool> {
-        self.directory.wait(&mut self.session);
+        self.directory.wait();
         if self.session.wire.beat(cx, listening)? {
             self.receipts.sent_fence();
             self.directory.refresh(&mut self.session);

@@ -55,11 +55,6 @@ impl Sink for RedisSink {
                 (Reply::Error(text), _) if text.contains("Protocol error") => return Err(LinkError::Poisoned(text)),
                 // `LOADING`, `CLUSTERDOWN` and their like are outages, which use up no retries.
                 (Reply::Error(text), _) if !text.starts_with("ERR") => return Err(LinkError::Down(text)),
-                (Reply::Error(text), _)
-                    if ["LOADING", "BUSY", "MASTERDOWN", "CLUSTERDOWN"].iter().any(|word| text.starts_with(word)) =>
-                {
-                    events.push(SinkEvent::Refused(Refusal::Unavailable(text)))
-                }
                 (Reply::Error(text), _) => events.push(SinkEvent::Refused(Refusal::Temporary(text))),
                 (_, Some(SinkEvent::Confirmed(count))) => *count += 1,
                 _ => events.push(SinkEvent::Confirmed(1)),

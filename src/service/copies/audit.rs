@@ -10,8 +10,9 @@ use crate::demand::Knowledge;
 use crate::service::routes::Topic;
 use crate::topic::{Filter, Message, Role};
 
-/// How many values are asked for again at a time.
+/// How many values are asked for again at a time. Each round in which none is found doubles that, up to the most.
 const RECHECKS: usize = 400;
+const MOST_RECHECKS: usize = 10_000;
 
 impl Copies<'_> {
     /// Nothing has been watching `region` at the source for a moment. Returns whether any value there is still wanted.
@@ -44,10 +45,11 @@ impl Copies<'_> {
         let has_come =
             |topic: &Topic| topic.current.as_ref().is_some_and(|current| current.is_confirmed && !current.needs_replay);
         let is_conclusive = !rechecked.iter().any(|path| self.routes.by_path(path).is_some_and(has_come));
+        let limit = if is_conclusive { (2 * rechecked.len()).clamp(RECHECKS, MOST_RECHECKS) } else { RECHECKS };
         let mut asked = HashSet::default();
         let mut is_gone = |path: &Arc<str>| match () {
             () if is_conclusive && rechecked.contains(path) => true,
-            () if asked.len() >= RECHECKS || asked.contains(path) => false,
+            () if asked.len() >= limit || asked.contains(path) => false,
             () => !(source.recheck(path) && asked.insert(path.clone())),
         };
         for id in self.routes.all_kept() {
@@ -68,11 +70,8 @@ impl Copies<'_> {
             let target = &self.targets[index];
             let values = target.leftovers.iter().filter(|(_, stands_in)| !**stands_in).map(|(path, _)| path);
             let stale = values.filter(|path| match target.source_of(path) {
-                Some(origin) => {
-                    target.demand.wants(&origin, path)
-                        && self.subscriptions.owner(&origin).is_some()
-                        && is_gone(&origin)
-                }
+                Some(origin) if !target.demand.wants(&origin, path) => target.removes_copies(),
+                Some(origin) => self.subscriptions.owner(&origin).is_some() && is_gone(&origin),
                 None => target.demand.may_explain(path),
             });
             self.remove_leftovers(index, stale.cloned().collect());
