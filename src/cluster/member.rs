@@ -87,6 +87,12 @@ impl Member {
         self.in_roll.0.keys().next().is_none_or(|other| self.name < *other)
     }
 
+    /// How long it is until another relay's beat goes stale.
+    pub fn next_expiry(&self, now: Instant) -> Option<Duration> {
+        let ends = self.in_roll.0.values().chain(self.in_reserve.0.values());
+        ends.filter_map(|(_, end)| end.checked_duration_since(now)).min()
+    }
+
     /// Whether its own lease has run out. Perhaps nobody could renew, so that time is not held against the others.
     pub fn forget_if_cut_off(&mut self, now: Instant) -> bool {
         let cut_off = self.renewed.take_if(|renewed| now - *renewed > self.lease).is_some();

@@ -103,7 +103,8 @@ impl Shared {
             if roll_leader.is_some() && bucket.leader().await == roll_leader {
                 bucket.step_down().await;
             }
-            sleep(self.pause()).await;
+            let expiry = self.member.lock().next_expiry(Instant::now());
+            sleep(self.pause().min(expiry.unwrap_or(Duration::MAX))).await;
         }
     }
 
