@@ -1,4 +1,7 @@
 //! `FULL` topics in the data directory, a record each. Writes are gathered, so a crash can lose the last moment's.
+//!
+//! A removed topic's record is emptied and its key used again. Were it deleted, salvage would find the old record in a
+//! freed page, and nothing newer to overrule it.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -9,7 +12,7 @@ use tracing::error;
 
 use super::protocol::Update;
 use super::state::State;
-use super::topics::{History, Owner, Topics};
+use super::topics::{History, Owner, Topic, Topics};
 use super::{Persistence, Properties};
 use crate::store::{Change, Header, Store};
 use crate::topic::{Message, Role, unix_millis};
@@ -27,8 +30,12 @@ struct Stored {
 
 pub(super) async fn restore(store: &Store, topics: &mut Topics) {
     let queue = QUEUE.into();
-    for key in store.catalog(QUEUE).await.records.into_keys() {
-        topics.stored.1 = key + 1;
+    for (key, header) in store.catalog(QUEUE).await.records {
+        topics.stored.next = key + 1;
+        if header.count == 0 {
+            topics.stored.free.push(key);
+            continue;
+        }
         let body = store.read(&queue, key).await.ok().flatten().unwrap_or_default();
         let Ok(Stored { path, owner, properties, events }) = postcard::from_bytes(&body) else {
             error!("stored topic {key} in {} cannot be read", store.directory().display());
@@ -40,55 +47,43 @@ pub(super) async fn restore(store: &Store, topics: &mut Topics) {
         let mut events: VecDeque<_> = events.into_iter().map(|(at, message)| (at, update(message))).collect();
         (topic.latest, topic.owner, topic.properties) = (events.pop_back(), owner, properties);
         topic.history = properties.time_series.map(|_| Box::new(History(events)));
-        topics.stored.0.insert(path, key);
+        topics.stored.by_path.insert(path, key);
     }
 }
 
 pub(super) async fn save(store: &Store, state: &Mutex<State>) {
-    let (mut change, mut places) = (Change::default(), Vec::new());
+    let (mut change, mut saved) = (Change::default(), Vec::new());
     {
-        let topics = &mut state.lock().topics;
-        for path in std::mem::take(&mut topics.unsaved) {
-            let (keys, next) = &mut topics.stored;
-            let key = keys.get(&path).copied().unwrap_or(*next);
-            *next = (*next).max(key + 1);
-            let topic = topics.by_path.get(&path).filter(|topic| topic.properties.persistence == Persistence::Full);
-            match topic {
-                None => change.delete.push(key),
-                Some(topic) => {
-                    let role = if topic.is_firm { Role::Value } else { Role::Latest };
-                    let events =
-                        topic.events().map(|(at, update)| (*at, Message { role, ..update.message.clone() })).collect();
-                    let stored =
-                        Stored { path: path.clone(), owner: topic.owner.clone(), properties: topic.properties, events };
-                    let body = postcard::to_stdvec(&stored).expect("writing plain data to memory cannot fail");
-                    change.put.push((
-                        Header {
-                            key,
-                            end: key + 1,
-                            count: 1,
-                            bytes: body.len() as u64,
-                            at: unix_millis(),
-                            ..Header::default()
-                        },
-                        body,
-                    ));
-                }
+        let Topics { by_path, unsaved, stored: keys } = &mut state.lock().topics;
+        for path in std::mem::take(unsaved) {
+            let topic = by_path.get(&path).filter(|topic| topic.properties.persistence == Persistence::Full);
+            if topic.is_none() && !keys.by_path.contains_key(&path) {
+                continue;
             }
-            places.push((path, topic.map(|_| key)));
+            let (key, body) = (keys.claim(&path), topic.map(|topic| encode(&path, topic)).unwrap_or_default());
+            let (count, bytes) = (u32::from(topic.is_some()), body.len() as u64);
+            change.put.push((Header { key, end: key + 1, count, bytes, at: unix_millis(), notes: Vec::new() }, body));
+            saved.push((path, topic.is_some()));
         }
     }
-    if places.is_empty() {
+    if saved.is_empty() {
         return;
     }
     let outcome =
         store.write(&QUEUE.into(), change).await.inspect_err(|cause| error!("cannot save FULL topics: {cause}"));
-    let topics = &mut state.lock().topics;
-    for (path, key) in places {
-        match (&outcome, key) {
-            (Ok(()), Some(key)) => drop(topics.stored.0.insert(path, key)),
-            (Ok(()), None) => drop(topics.stored.0.remove(&path)),
-            (Err(_), _) => drop(topics.unsaved.insert(path)),
+    let Topics { unsaved, stored: keys, .. } = &mut state.lock().topics;
+    for (path, exists) in saved {
+        match outcome {
+            Ok(()) if exists => {}
+            Ok(()) => keys.free.extend(keys.by_path.remove(&path)),
+            Err(_) => drop(unsaved.insert(path)),
         }
     }
+}
+
+fn encode(path: &Arc<str>, topic: &Topic) -> Vec<u8> {
+    let role = if topic.is_firm { Role::Value } else { Role::Latest };
+    let events = topic.events().map(|(at, update)| (*at, Message { role, ..update.message.clone() })).collect();
+    let stored = Stored { path: path.clone(), owner: topic.owner.clone(), properties: topic.properties, events };
+    postcard::to_stdvec(&stored).expect("writing plain data to memory cannot fail")
 }

@@ -37,8 +37,23 @@ pub(super) struct Topics {
     pub by_path: Table<Arc<str>, Topic>,
     /// `FULL` topics that differ from their stored copy.
     pub unsaved: HashSet<Arc<str>>,
-    /// Where each `FULL` topic is in the store, and the next free key.
-    pub stored: (foldhash::HashMap<Arc<str>, u64>, u64),
+    pub stored: Keys,
+}
+
+/// Where each `FULL` topic is in the store.
+#[derive(Default)]
+pub(super) struct Keys {
+    pub by_path: foldhash::HashMap<Arc<str>, u64>,
+    pub free: Vec<u64>,
+    pub next: u64,
+}
+
+impl Keys {
+    pub fn claim(&mut self, path: &Arc<str>) -> u64 {
+        let key = *self.by_path.entry(path.clone()).or_insert_with(|| self.free.pop().unwrap_or(self.next));
+        self.next = self.next.max(key + 1);
+        key
+    }
 }
 
 /// What a write did.

@@ -4,6 +4,7 @@
 //! bounds the thread's inbox.
 
 mod database;
+mod file;
 mod frame;
 mod salvage;
 

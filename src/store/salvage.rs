@@ -5,7 +5,7 @@ use std::fs::{self, File};
 use std::io::{self, Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 
-use super::database::{self, FLOORS, Failure, RECORDS};
+use super::file::{self, FLOORS, Failure, RECORDS};
 use super::frame::{self, Header, MAGIC, PREAMBLE};
 use crate::topic::unix_millis;
 
@@ -24,7 +24,7 @@ pub(super) fn rebuild(path: &Path) -> Result<(u64, PathBuf), Failure> {
     let queues = scan(&mut wreck)?;
     let rebuilt = path.with_extension("rebuilt");
     let _ = fs::remove_file(&rebuilt);
-    let database = database::create(&rebuilt)?;
+    let database = file::create(&rebuilt)?;
     let transaction = database.begin_write()?;
     let mut kept = 0;
     for (queue, Found { floor, frames }) in &queues {
