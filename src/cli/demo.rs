@@ -32,7 +32,7 @@ pub(super) async fn run(once: bool) -> Outcome {
     let [(topics, local), (upstream, remote), (admin, page)] =
         [listen(USUAL[0]).await?, listen(USUAL[1]).await?, listen(USUAL[2]).await?];
     let source = Server::new(Settings::default(), Store::open(home.path())?).await;
-    tokio::spawn(server::listen(source.clone(), upstream));
+    tokio::spawn(server::listen(source.clone(), upstream, std::future::pending::<()>()));
     tokio::spawn(feed(source.session()));
 
     let text = EXAMPLE

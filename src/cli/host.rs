@@ -4,7 +4,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::net::TcpListener;
-
 use tokio::sync::oneshot;
 use tokio::task::{JoinHandle, JoinSet};
 use tracing::{info, warn};
@@ -24,7 +23,22 @@ pub(super) struct Host {
     pub server: Option<Server>,
     store: Store,
     tasks: JoinSet<()>,
-    membership: Option<(oneshot::Sender<()>, JoinHandle<()>)>,
+    listening: Option<Stoppable>,
+    membership: Option<Stoppable>,
+}
+
+/// A task that has work to finish when it is told to stop.
+struct Stoppable(oneshot::Sender<()>, JoinHandle<()>);
+
+impl Stoppable {
+    fn spawn<F: Future<Output = ()> + Send + 'static>(task: impl FnOnce(oneshot::Receiver<()>) -> F) -> Self {
+        let (stop, asked) = oneshot::channel();
+        Self(stop, tokio::spawn(task(asked)))
+    }
+
+    async fn stop(self) {
+        let _ = (self.0.send(()), self.1.await);
+    }
 }
 
 pub(super) async fn bind(address: &str, what: &str, key: &str) -> Outcome<TcpListener> {
@@ -41,7 +55,7 @@ impl Host {
         demo: Option<Demo>,
     ) -> Outcome<Self> {
         let store = Store::open(&plan.data_directory)?;
-        let mut tasks = JoinSet::new();
+        let (mut tasks, mut listening) = (JoinSet::new(), None);
         let server = futures::future::OptionFuture::from(
             plan.embedded.clone().map(|settings| Server::new(settings, store.clone())),
         )
@@ -53,7 +67,7 @@ impl Host {
                 "the embedded server is listening on {scheme}://{}",
                 listener.local_addr().map_err(|error| error.to_string())?
             );
-            tasks.spawn(server::listen(server, listener));
+            listening = Some(Stoppable::spawn(|asked| server::listen(server, listener, asked)));
         }
         let relay = Relay::start(plan, server.clone(), store.clone()).await;
         if let Some(listener) = admin {
@@ -77,27 +91,23 @@ impl Host {
             }
         });
         let membership = plan.cluster.as_ref().zip(plan.id.as_ref()).map(|(cluster, id)| {
-            let (mut membership, (leave, asked)) = (Membership::new(relay.clone(), cluster, id), oneshot::channel());
-            let task = tokio::spawn(async move {
+            let mut membership = Membership::new(relay.clone(), cluster, id);
+            Stoppable::spawn(|asked| async move {
                 tokio::select! {
                     () = membership.run() => {}
                     _ = asked => membership.leave().await,
                 }
-            });
-            (leave, task)
+            })
         });
-        Ok(Self { relay, server, store, tasks, membership })
+        Ok(Self { relay, server, store, tasks, listening, membership })
     }
 
     pub async fn stop(mut self) {
         self.relay.shut_down().await;
-        if let Some((leave, task)) = self.membership {
-            let _ = (leave.send(()), task.await);
+        for task in [self.membership, self.listening].into_iter().flatten() {
+            task.stop().await;
         }
         self.tasks.shutdown().await;
-        if let Some(server) = &self.server {
-            server.maintain().await;
-        }
         self.store.close().await;
     }
 }

@@ -1,5 +1,6 @@
 //! Accepts WebSocket clients: TLS, the origin check, HTTP Basic and the subprotocol.
 
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -21,11 +22,13 @@ use crate::net::{Stream, is_loopback};
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 const MAINTENANCE_INTERVAL: Duration = Duration::from_millis(200);
+/// How long clients get, at a stop, to read what is waiting for them.
+const STOP_DRAIN: Duration = Duration::from_secs(2);
 
-/// Serves until the future is dropped, which closes every client.
-pub async fn listen(server: Server, listener: TcpListener) {
+/// Serves until `stop`. Clients then get what is waiting for them, and are closed.
+pub async fn listen(server: Server, listener: TcpListener, stop: impl Future) {
+    let mut clients = JoinSet::new();
     let accepting = async {
-        let mut clients = JoinSet::new();
         loop {
             match listener.accept().await {
                 Ok((tcp, peer)) => {
@@ -54,14 +57,24 @@ pub async fn listen(server: Server, listener: TcpListener) {
         }
     };
     let maintaining = async {
-        let mut ticks = interval(MAINTENANCE_INTERVAL);
+        let (mut ticks, mut stop) = (interval(MAINTENANCE_INTERVAL), pin!(stop));
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        // A save is never cancelled halfway, since it has taken the list of what is unsaved.
         loop {
-            ticks.tick().await;
-            server.maintain().await;
+            tokio::select! {
+                _ = ticks.tick() => server.maintain().await,
+                _ = &mut stop => break,
+            }
         }
     };
-    tokio::join!(accepting, maintaining);
+    tokio::select! {
+        () = accepting => {}
+        () = maintaining => {}
+    }
+    drop(listener);
+    server.state.lock().stop();
+    server.maintain().await;
+    let _ = timeout(STOP_DRAIN, clients.join_all()).await;
 }
 
 async fn handshake(tcp: TcpStream, settings: &Settings) -> Result<(WebSocketStream<Box<dyn Stream>>, Rights), String> {

@@ -86,8 +86,8 @@ impl Server {
         self.open(access::Rights::Own, usize::MAX)
     }
 
-    /// Saves `FULL` topics and removes what departed owners left. Call it a few times a second, and before exit.
-    pub async fn maintain(&self) {
+    /// Saves `FULL` topics and removes what departed owners left.
+    async fn maintain(&self) {
         self.state.lock().remove_abandoned();
         durable::save(&self.store, &self.state).await;
     }

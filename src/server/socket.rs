@@ -17,6 +17,7 @@ use tracing::warn;
 
 use super::Session;
 use super::protocol::{Event, Failure, Parsed, Request};
+use super::state::STOPPING;
 use crate::net::{Pulse, Stream, pace};
 
 /// How long a client has to log in, and to read why it was closed.
@@ -61,7 +62,9 @@ pub(super) async fn serve(stream: WebSocketStream<Box<dyn Stream>>, session: Ses
     let Socket { mut stream, session, .. } = socket;
     drop(session);
     if let Some((code, reason)) = ending {
-        warn!("the embedded server closed a client: {reason}");
+        if code != CloseCode::Away {
+            warn!("the embedded server closed a client: {reason}");
+        }
         let goodbye = async {
             stream.close(Some(CloseFrame { code, reason: format!("{reason:.120}").into() })).await.ok()?;
             // Closing with input unread would reset the connection, and the client would never see the reason.
@@ -133,7 +136,7 @@ impl Socket {
             } else if self
                 .session
                 .poll_events(cx, &mut self.events)
-                .map_err(|reason| Some((CloseCode::Policy, reason)))?
+                .map_err(|reason| Some((if reason == STOPPING { CloseCode::Away } else { CloseCode::Policy }, reason)))?
                 .is_ready()
             {
                 self.encode()

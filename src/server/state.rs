@@ -14,6 +14,7 @@ use super::watches::Watch;
 use super::{Persistence, Properties, Settings};
 use crate::topic::{Filter, Index, Message, Pattern, Role, Selector};
 
+pub(super) const STOPPING: &str = "the server is stopping";
 const MAX_SUBSCRIPTIONS: usize = 1_000_000;
 /// A regular expression, or this many bytes of selector, counts as many plain subscriptions.
 const REGEX_COST: usize = 100;
@@ -36,6 +37,7 @@ pub(super) struct State {
     pub topics: Topics,
     /// Counts the batches of requests.
     pub batch: u64,
+    is_stopping: bool,
     clients: Slab<Client>,
     /// A client stands here once for each of its selectors that holds the pattern.
     subscribers: Index<Vec<usize>>,
@@ -51,6 +53,7 @@ impl State {
             settings: Arc::new(settings),
             topics: Topics::default(),
             batch: 0,
+            is_stopping: false,
             clients: Slab::new(),
             subscribers: Index::default(),
             generation: 1,
@@ -60,9 +63,13 @@ impl State {
     }
 
     pub fn open(&mut self, rights: Rights, max_behind: usize) -> usize {
+        let mut outbox = Outbox::new(max_behind);
+        if self.is_stopping {
+            outbox.close(STOPPING.into());
+        }
         self.clients.insert(Client {
             rights,
-            outbox: Outbox::new(max_behind),
+            outbox,
             relay: String::new(),
             owner: None,
             properties: Properties::default(),
@@ -90,6 +97,12 @@ impl State {
             client.outbox.close("this client's rights have changed; connect again".into());
         }
         self.settings = Arc::new(settings);
+    }
+
+    /// Closes every client, once it has taken what is waiting. No request is handled from now on.
+    pub fn stop(&mut self) {
+        self.is_stopping = true;
+        self.clients.iter_mut().for_each(|(_, client)| client.outbox.close(STOPPING.into()));
     }
 
     pub fn remove_abandoned(&mut self) {

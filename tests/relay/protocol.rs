@@ -1,6 +1,6 @@
 //! The embedded server's WebSocket protocol.
 
-use futures::SinkExt;
+use futures::{SinkExt, StreamExt};
 use serde_json::{Value, json};
 use tokio_tungstenite::connect_async;
 use tokio_tungstenite::tungstenite::client::ClientRequestBuilder;
@@ -125,4 +125,26 @@ async fn a_slow_client_is_closed_with_the_reason_and_holds_up_nobody() {
         }
     };
     assert!(reason.contains("too slow"), "{reason}");
+}
+
+#[tokio::test]
+async fn a_stopping_server_first_sends_what_is_waiting_and_then_says_why_it_closes() {
+    let mut server = Broker::start(Kind::Relay).await;
+    let (mut behind, mut publisher) = (connect(&server).await, connect(&server).await);
+    behind.call(json!({"op": "subscribe", "selector": "a"})).await;
+    // More than the sockets between them can hold.
+    for _ in 0..80 {
+        publisher.call(json!({"op": "set", "path": "a", "value": "x".repeat(100_000)})).await;
+    }
+    let process = server.process.as_mut().unwrap();
+    process.signal("TERM");
+    let mut count = 0;
+    let reason = loop {
+        match behind.socket.next().await.unwrap().unwrap() {
+            Message::Close(reason) => break reason.unwrap(),
+            frame => count += memchr::memmem::find_iter(&frame.into_data(), br#""op":"value""#).count(),
+        }
+    };
+    assert_eq!((count, u16::from(reason.code), &*reason.reason), (80, 1001, "the server is stopping"));
+    assert!(process.exited().await.success(), "a client that never reads does not hold it up");
 }
