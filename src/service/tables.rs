@@ -92,13 +92,20 @@ impl Table {
             warn!("schema drift: `{id}` has no column for {}; passing the values through as they are", new.join(", "));
             self.drift.extend(new);
         }
-        let with = |payload: Vec<u8>, topic_type| Message { payload: payload.into(), topic_type, ..message.clone() };
-        let output = |record: Result<Vec<u8>, Misfit>| {
+        let is_split = typed.records.len() > 1;
+        let output = |(record, number): (Result<Vec<u8>, Misfit>, usize)| {
+            let with = |payload: Vec<u8>, topic_type| {
+                let mut message = Message { payload: payload.into(), topic_type, ..message.clone() };
+                if is_split {
+                    message.number_record(number);
+                }
+                message
+            };
             record
                 .map(|json| with(json, Some(TopicType::Json)))
                 .map_err(|misfit| (with(misfit.record.into(), None), misfit.reason))
         };
-        Some(typed.records.into_iter().map(output).collect())
+        Some(typed.records.into_iter().zip(1..).map(output).collect())
     }
 
     fn adopt(&mut self, id: &TableId, schema: schema::Table) {

@@ -9,6 +9,8 @@ use serde::{Deserialize, Serialize};
 
 /// Lists the relays that a message has crossed, joined by commas.
 pub const VIA_HEADER: &str = "Topic-Relay-Via";
+/// Which record of its original a message is, counted from 1, if that held several.
+pub const RECORD_HEADER: &str = "Topic-Relay-Record";
 const EXPIRES_HEADER: &str = "Topic-Relay-Expires";
 const CONTENT_TYPE_HEADER: &str = "Content-Type";
 const REPLY_TO_HEADER: &str = "Reply-To";
@@ -87,6 +89,11 @@ impl Message {
         Self { payload: Bytes::copy_from_slice(&self.payload), ..self.clone() }
     }
 
+    /// Marks this as one of several records that came in one message, so that equal ones can be told apart.
+    pub fn number_record(&mut self, number: usize) {
+        Arc::make_mut(self.meta.get_or_insert_default()).headers.push((RECORD_HEADER.into(), number.to_string()));
+    }
+
     /// All that a subscriber sees of it, to compare with another.
     pub fn content(&self) -> (&[u8], Vec<(String, String)>) {
         (&self.payload, self.meta.as_deref().map(Meta::to_headers).unwrap_or_default())
@@ -124,6 +131,10 @@ impl Meta {
     pub fn via_after(&self, relay: &str) -> String {
         let comma = if self.via.is_empty() || relay.is_empty() { "" } else { "," };
         format!("{}{comma}{relay}", self.via)
+    }
+
+    pub fn record_number(&self) -> &str {
+        self.headers.iter().rfind(|(name, _)| name == RECORD_HEADER).map_or("", |(_, number)| number)
     }
 
     /// Reads the headers of a protocol that has nothing else.

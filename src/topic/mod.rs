@@ -14,7 +14,7 @@ mod table;
 pub use filter::{Filter, Level};
 pub use index::Index;
 pub use mapping::{Inverse, Mapping};
-pub use message::{Address, Message, Meta, Role, TopicType, VIA_HEADER, unix_millis};
+pub use message::{Address, Message, Meta, RECORD_HEADER, Role, TopicType, VIA_HEADER, unix_millis};
 pub use naming::Naming;
 pub use pattern::Pattern;
 pub use selector::Selector;

@@ -132,18 +132,10 @@ async fn a_member_that_is_down_from_the_start_delays_no_release() {
     source.holds(&[]).await;
 }
 
-/// A NATS server with a stream `FX` of the subjects under `fx`.
-async fn jetstream(limits: Value) -> Broker {
-    let server = Broker::with(Kind::Nats, "jetstream { store_dir: js }").await;
-    let config = merged(json!({"name": "FX", "subjects": ["fx.>"]}), limits).to_string();
-    async_nats::connect(server.url()).await.unwrap().request("$JS.API.STREAM.CREATE.FX", config.into()).await.unwrap();
-    server
-}
-
 on_each!(nothing_is_acknowledged_before_the_target_confirms: mqtt, nats, rabbitmq);
 async fn nothing_is_acknowledged_before_the_target_confirms(kind: Kind) {
     let (source, stream) = if kind == Kind::Nats {
-        (jetstream(json!({})).await, json!("FX"))
+        (Broker::with_stream(json!({})).await, json!("FX"))
     } else {
         (Broker::start(kind).await, Value::Null)
     };
@@ -172,7 +164,7 @@ async fn nothing_is_acknowledged_before_the_target_confirms(kind: Kind) {
 #[tokio::test]
 async fn a_stream_confirms_what_it_stores_and_what_it_refuses_is_retried_then_set_aside() {
     let (source, server) =
-        (Broker::start(Kind::Redis).await, jetstream(json!({"max_msgs": 2, "discard": "new"})).await);
+        (Broker::start(Kind::Redis).await, Broker::with_stream(json!({"max_msgs": 2, "discard": "new"})).await);
     let relay = Relay::ready(bridge(
         source.config(),
         server.config(),
@@ -248,7 +240,7 @@ async fn a_burst_gets_through_a_short_queue_that_is_being_read() {
 
 #[tokio::test]
 async fn a_copy_into_the_same_stream_is_not_taken_for_a_duplicate() {
-    let server = jetstream(json!({"subjects": ["fx.>", "copy.>"]})).await;
+    let server = Broker::with_stream(json!({"subjects": ["fx.>", "copy.>"]})).await;
     let rules = merged(always("?fx//"), json!({"topicMappingFunction": "copy/<path(0)>"}));
     let relay = Relay::ready(bridge(server.config(), server.config(), rules)).await;
     let client = async_nats::connect(server.url()).await.unwrap();

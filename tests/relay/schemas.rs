@@ -296,3 +296,23 @@ async fn schemas_are_fetched_compared_and_carried_in_a_zip() {
     many.finish().unwrap();
     assert!(run("schemas import many.zip").await.2.contains("more than the limit of 256 MiB"));
 }
+
+#[tokio::test]
+async fn a_stream_keeps_equal_records_of_one_message_and_discards_a_repeat_of_it() {
+    let (source, target) =
+        (Broker::start(Kind::Nats).await, Broker::with_stream(json!({"subjects": ["records.>"]})).await);
+    let mut relay = Instance::start(schema("w", "a:integer")).await.relay(&source, &target, json!({}));
+    relay.launch().await;
+    relay.is_ready().await;
+    let (publisher, mut headers) = (async_nats::connect(source.url()).await.unwrap(), async_nats::HeaderMap::new());
+    headers.insert("Nats-Msg-Id", "7");
+    for _ in 0..2 {
+        publisher.publish_with_headers("records.w", headers.clone(), r#"[{"a":"1"},{"a":"1"}]"#.into()).await.unwrap();
+    }
+    relay.reports("all are confirmed", |service| service["targets"][0]["delivered"] == 4).await;
+    let jetstream = async_nats::jetstream::new(async_nats::connect(target.url()).await.unwrap());
+    let stream = jetstream.get_stream("FX").await.unwrap();
+    assert_eq!(stream.cached_info().state.messages, 2);
+    let second = stream.get_raw_message(2).await.unwrap();
+    assert_eq!(second.headers.get("Topic-Relay-Record").unwrap().as_str(), "2");
+}

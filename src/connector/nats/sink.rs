@@ -39,11 +39,12 @@ pub(super) async fn open(dial: Dial, Writing { multiplies, image, .. }: Writing)
     Ok(Box::new(NatsSink { session, receipts, mark, multiplies, plain_headers, directory, awaited }))
 }
 
-/// Of the messages made from one original, only those with the same subject and payload then share an id.
+/// The messages made from one original then have different ids, and each has the same one whenever it is sent again.
 fn with_own_id(meta: &Meta, address: &Address, payload: &[u8]) -> Meta {
-    let mut meta = meta.clone();
+    let (subject, payload) = (crc32fast::hash(&address.name), crc32fast::hash(payload));
+    let (suffix, mut meta) = (format!("-{subject:08x}{payload:08x}{}", meta.record_number()), meta.clone());
     for (_, id) in meta.headers.iter_mut().filter(|(name, _)| name == ID_HEADER) {
-        *id += &format!("-{:08x}{:08x}", crc32fast::hash(&address.name), crc32fast::hash(payload));
+        *id += &suffix;
     }
     meta
 }

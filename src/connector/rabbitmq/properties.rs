@@ -7,7 +7,7 @@ use amq_protocol::types::{AMQPValue, ShortString};
 use bytes::{Buf, Bytes};
 
 use super::session::short;
-use crate::topic::{Meta, VIA_HEADER, unix_millis};
+use crate::topic::{Meta, RECORD_HEADER, VIA_HEADER, unix_millis};
 
 /// The routing key that a message would have had, when it is written straight to a queue.
 const TOPIC_HEADER: &str = "Topic-Relay-Topic";
@@ -88,7 +88,8 @@ pub(super) fn write(meta: &Meta, mark: &str, topic: Option<&[u8]>) -> Result<Vec
     };
     headers.retain(|name, _| !ROUTING_HEADERS.contains(&name.as_str()) && name.as_str() != TOPIC_HEADER);
     let via = meta.via_after(mark);
-    for (name, value) in [(VIA_HEADER, via.as_bytes()), (TOPIC_HEADER, topic.unwrap_or_default())] {
+    let (topic, record) = (topic.unwrap_or_default(), meta.record_number().as_bytes());
+    for (name, value) in [(VIA_HEADER, via.as_bytes()), (TOPIC_HEADER, topic), (RECORD_HEADER, record)] {
         headers.extend((!value.is_empty()).then(|| (short(name), AMQPValue::LongString(value.into()))));
     }
     let mut properties = AMQPProperties::default().with_delivery_mode(PERSISTENT);

@@ -43,6 +43,19 @@ impl Broker {
         Self { kind, port, http_port, leaf_port, virtual_host, folder, process: None, settings: settings.into() }
     }
 
+    /// A NATS server with the stream `FX`, which holds `fx.>` unless `config` says otherwise.
+    pub async fn with_stream(config: Value) -> Self {
+        let server = Self::with(Kind::Nats, "jetstream { store_dir: js }").await;
+        let config = super::merged(json!({"name": "FX", "subjects": ["fx.>"]}), config).to_string();
+        async_nats::connect(server.url())
+            .await
+            .unwrap()
+            .request("$JS.API.STREAM.CREATE.FX", config.into())
+            .await
+            .unwrap();
+        server
+    }
+
     pub async fn launch(&mut self) {
         let Self { port, http_port, leaf_port, settings, .. } = &self;
         let (program, arguments, config): (&str, &[&str], String) = match self.kind {
