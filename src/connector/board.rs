@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 
 use super::LinkError;
 use crate::demand::Knowledge;
-use crate::topic::{Filter, Pattern};
+use crate::topic::{Filter, Index, Pattern};
 
 /// Past this, patterns are not kept and demand is unknown, so memory stays bounded whatever subscribers do.
 const MAX_PATTERNS: usize = 2_000_000;
@@ -34,7 +34,8 @@ struct State {
 /// What a listener has not heard yet. Later changes to one pattern replace earlier ones, which bounds it.
 #[derive(Default)]
 pub struct News {
-    pub changes: HashMap<Pattern, bool>,
+    /// In the order of arrival, which is also that of their memory: a large batch is then much quicker to work through.
+    pub changes: Index<bool>,
     pub knowledge: Option<Knowledge>,
     /// The watcher has failed since `knowledge` was stated.
     pub failure: Option<LinkError>,
@@ -79,7 +80,7 @@ impl State {
             return self.know(Knowledge::Complete);
         }
         if if held { self.held.insert(pattern.clone()) } else { self.held.remove(pattern) } {
-            self.post(Some(pattern), |news| _ = news.changes.insert(pattern.clone(), held));
+            self.post(Some(pattern), |news| *news.changes.entry(pattern) = held);
         }
     }
 
@@ -101,7 +102,8 @@ impl Board {
     pub fn listen(&self, branch: Filter) -> Listener {
         let mut state = self.state.lock();
         let held = state.held.iter().filter(|pattern| pattern.cover().intersect(&branch).is_some());
-        let changes = held.map(|pattern| (pattern.clone(), true)).collect();
+        let mut changes = Index::default();
+        held.for_each(|pattern| *changes.entry(pattern) = true);
         let news = News { changes, knowledge: Some(state.knowledge.clone()), failure: state.failure.clone() };
         let mailbox = Arc::new(Mutex::new(Mailbox { news: Some(news), waker: None }));
         state.listeners.retain(|(_, mailbox)| mailbox.strong_count() > 0);

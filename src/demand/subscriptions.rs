@@ -3,7 +3,7 @@
 //! Where subscriptions overlap, some servers send a copy for each. Answers and messages share one ordered stream, so
 //! at every point in it the oldest confirmed subscription on a path is its *owner*, and only that copy counts.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 
 use foldhash::{HashMap, HashSet};
 
@@ -62,7 +62,7 @@ pub struct Subscriptions {
     entries: Index<Entry>,
     dirty: VecDeque<Pattern>,
     closable: VecDeque<(u64, Pattern)>,
-    in_flight: HashMap<u64, Step>,
+    in_flight: BTreeMap<u64, Step>,
     /// Each with the source's reason, until it is granted or unneeded.
     refused: HashMap<Pattern, String>,
     /// Inherited and unneeded, but not yet to be closed.

@@ -2,6 +2,7 @@
 
 mod audit;
 
+use std::cell::LazyCell;
 use std::collections::BTreeSet;
 
 use foldhash::{HashMap, HashSet};
@@ -62,9 +63,14 @@ impl Copies<'_> {
 
     /// A target's demand has changed in these regions: gives it the values that it now wants, and removes the others.
     pub fn reconcile(&mut self, index: usize, touched: &[(Filter, Option<Pattern>)]) {
-        let regions: HashSet<&Filter> = touched.iter().map(|(region, _)| region).collect();
-        let arrived: HashSet<&Pattern> = touched.iter().filter_map(|(_, arrived)| arrived.as_ref()).collect();
-        for id in regions.into_iter().flat_map(|region| self.routes.kept_in(region)).collect::<BTreeSet<_>>() {
+        let mut wide = HashSet::default();
+        let regions = touched
+            .iter()
+            .map(|(region, _)| region)
+            .filter(|region| region.as_path().is_some() || wide.insert(*region));
+        let arrived =
+            LazyCell::new(|| touched.iter().filter_map(|(_, arrived)| arrived.as_ref()).collect::<HashSet<_>>());
+        for id in regions.flat_map(|region| self.routes.kept_in(region)).collect::<BTreeSet<_>>() {
             let topic = self.routes.judge(id, self.targets, self.subscriptions);
             let (route, target) = (&mut topic.routes[index], &mut self.targets[index]);
             let Ok(address) = &route.address else { continue };

@@ -62,7 +62,7 @@ impl<V> Index<V> {
         Some(value)
     }
 
-    /// In no particular order.
+    /// In the order of [`Table::iter`].
     pub fn iter(&self) -> impl Iterator<Item = &(Pattern, V)> {
         self.table.iter()
     }

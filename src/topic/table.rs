@@ -86,7 +86,7 @@ impl<K: Filed, V> Table<K, V> {
         Some(value)
     }
 
-    /// In no particular order.
+    /// In the order of insertion, except that a new entry takes the place of a removed one.
     pub fn iter(&self) -> impl Iterator<Item = &(K, V)> {
         self.entries.iter().map(|(_, entry)| entry)
     }

@@ -248,7 +248,7 @@ mod tests {
 
     fn held(board: &Board) -> Vec<String> {
         let news = board.listen(Filter::branch("")).poll(&mut Context::from_waker(Waker::noop())).unwrap();
-        let mut held: Vec<_> = news.changes.keys().map(ToString::to_string).collect();
+        let mut held: Vec<_> = news.changes.iter().map(|(pattern, _)| pattern.to_string()).collect();
         held.sort();
         held
     }
