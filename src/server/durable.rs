@@ -29,9 +29,12 @@ struct Stored {
 }
 
 pub(super) async fn restore(store: &Store, topics: &mut Topics) {
-    let queue = QUEUE.into();
-    for (key, header) in store.catalog(QUEUE).await.records {
-        topics.stored.next = key + 1;
+    let (queue, mut outdated) = (QUEUE.into(), Change::default());
+    let mut headers: Vec<Header> = store.catalog(QUEUE).await.records.into_values().collect();
+    // Salvage can bring back an earlier record of a topic beside its present one.
+    headers.sort_by_key(|header| header.at);
+    for header @ Header { key, .. } in headers {
+        topics.stored.next = topics.stored.next.max(key + 1);
         if header.count == 0 {
             topics.stored.free.push(key);
             continue;
@@ -47,7 +50,10 @@ pub(super) async fn restore(store: &Store, topics: &mut Topics) {
         let mut events: VecDeque<_> = events.into_iter().map(|(at, message)| (at, update(message))).collect();
         (topic.latest, topic.owner, topic.properties) = (events.pop_back(), owner, properties);
         topic.history = properties.time_series.map(|_| Box::new(History(events)));
-        topics.stored.by_path.insert(path, key);
+        outdated.put.extend(topics.stored.by_path.insert(path, key).map(|earlier| record(earlier, Vec::new())));
+    }
+    if !outdated.put.is_empty() {
+        write(store, outdated).await;
     }
 }
 
@@ -60,25 +66,31 @@ pub(super) async fn save(store: &Store, state: &Mutex<State>) {
             if topic.is_none() && !keys.by_path.contains_key(&path) {
                 continue;
             }
-            let (key, body) = (keys.claim(&path), topic.map(|topic| encode(&path, topic)).unwrap_or_default());
-            let (count, bytes) = (u32::from(topic.is_some()), body.len() as u64);
-            change.put.push((Header { key, end: key + 1, count, bytes, at: unix_millis(), notes: Vec::new() }, body));
+            change.put.push(record(keys.claim(&path), topic.map(|topic| encode(&path, topic)).unwrap_or_default()));
             saved.push((path, topic.is_some()));
         }
     }
     if saved.is_empty() {
         return;
     }
-    let outcome =
-        store.write(&QUEUE.into(), change).await.inspect_err(|cause| error!("cannot save FULL topics: {cause}"));
+    let is_written = write(store, change).await;
     let Topics { unsaved, stored: keys, .. } = &mut state.lock().topics;
     for (path, exists) in saved {
-        match outcome {
-            Ok(()) if exists => {}
-            Ok(()) => keys.free.extend(keys.by_path.remove(&path)),
-            Err(_) => drop(unsaved.insert(path)),
+        if !is_written {
+            unsaved.insert(path);
+        } else if !exists {
+            keys.free.extend(keys.by_path.remove(&path));
         }
     }
+}
+
+async fn write(store: &Store, change: Change) -> bool {
+    store.write(&QUEUE.into(), change).await.inspect_err(|cause| error!("cannot save FULL topics: {cause}")).is_ok()
+}
+
+fn record(key: u64, body: Vec<u8>) -> (Header, Vec<u8>) {
+    let (count, bytes) = (u32::from(!body.is_empty()), body.len() as u64);
+    (Header { key, end: key + 1, count, bytes, at: unix_millis(), notes: Vec::new() }, body)
 }
 
 fn encode(path: &Arc<str>, topic: &Topic) -> Vec<u8> {
@@ -86,4 +98,31 @@ fn encode(path: &Arc<str>, topic: &Topic) -> Vec<u8> {
     let events = topic.events().map(|(at, update)| (*at, Message { role, ..update.message.clone() })).collect();
     let stored = Stored { path: path.clone(), owner: topic.owner.clone(), properties: topic.properties, events };
     postcard::to_stdvec(&stored).expect("writing plain data to memory cannot fail")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::server::Settings;
+
+    #[tokio::test]
+    async fn of_two_records_of_one_topic_the_later_counts_and_neither_outlives_its_removal() {
+        let folder = tempfile::tempdir().unwrap();
+        let (store, path): (_, Arc<str>) = (Store::open(folder.path()).unwrap(), "a".into());
+        let put = [(0, 2, "later"), (1, 1, "earlier")].map(|(key, at, value)| {
+            let events = vec![(at, Message::new(Role::Value, value))];
+            let stored = Stored { path: path.clone(), owner: None, properties: Properties::default(), events };
+            let (header, body) = record(key, postcard::to_stdvec(&stored).unwrap());
+            (Header { at, ..header }, body)
+        });
+        assert!(write(&store, Change { put: put.into(), ..Change::default() }).await);
+        let mut state = State::new(Settings::default());
+        restore(&store, &mut state.topics).await;
+        assert_eq!(state.topics.by_path.remove(&path).unwrap().latest.unwrap().1.message.payload, "later");
+        state.topics.unsaved.insert(path);
+        save(&store, &Mutex::new(state)).await;
+        let mut topics = Topics::default();
+        restore(&store, &mut topics).await;
+        assert!(topics.by_path.is_empty());
+    }
 }

@@ -74,7 +74,10 @@ pub async fn listen(server: Server, listener: TcpListener, stop: impl Future) {
     drop(listener);
     server.state.lock().stop();
     server.maintain().await;
-    let _ = timeout(STOP_DRAIN, clients.join_all()).await;
+    let _ = timeout(STOP_DRAIN, async { while clients.join_next().await.is_some() {} }).await;
+    clients.shutdown().await;
+    // A departed owner's topic may have given way to a `FULL` one.
+    server.maintain().await;
 }
 
 async fn handshake(tcp: TcpStream, settings: &Settings) -> Result<(WebSocketStream<Box<dyn Stream>>, Rights), String> {

@@ -275,3 +275,21 @@ async fn a_removed_full_topic_stays_removed_when_the_store_is_salvaged() {
     let log = server.process.as_ref().unwrap().log();
     assert!(log.contains("is damaged"), "{log}");
 }
+
+#[tokio::test]
+async fn a_full_value_that_had_yielded_to_a_session_is_saved_at_a_stop() {
+    let mut server = Broker::start(Kind::Relay).await;
+    let mut clients = Vec::new();
+    for (value, properties) in
+        [(1, json!({"persistence": "FULL", "yields": true})), (2, json!({"persistence": "SESSION"}))]
+    {
+        let mut client = Ws::connect(&server.url()).await.unwrap();
+        client.call(json!({"op": "hello", "owner": value.to_string(), "properties": properties})).await;
+        client.call(json!({"op": "set", "path": "a", "value": value})).await;
+        clients.push(client);
+    }
+    becomes(&server, "a", Some("2")).await;
+    server.process.take().unwrap().terminate().await;
+    server.launch().await;
+    becomes(&server, "a", Some("1")).await;
+}
