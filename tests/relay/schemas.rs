@@ -298,12 +298,14 @@ async fn schemas_are_fetched_compared_and_carried_in_a_zip() {
 }
 
 #[tokio::test]
-async fn a_stream_keeps_equal_records_of_one_message_and_discards_a_repeat_of_it() {
+async fn a_stream_two_relays_on_keeps_equal_records_of_one_message_and_discards_a_repeat_of_it() {
     let (source, target) =
         (Broker::start(Kind::Nats).await, Broker::with_stream(json!({"subjects": ["records.>"]})).await);
-    let mut relay = Instance::start(schema("w", "a:integer")).await.relay(&source, &target, json!({}));
-    relay.launch().await;
-    relay.is_ready().await;
+    let between = Broker::start(Kind::Nats).await;
+    let mut typing = Instance::start(schema("w", "a:integer")).await.relay(&source, &between, json!({}));
+    typing.launch().await;
+    typing.is_ready().await;
+    let relay = Relay::ready(bridge(between.config(), target.config(), always("?records//"))).await;
     let (publisher, mut headers) = (async_nats::connect(source.url()).await.unwrap(), async_nats::HeaderMap::new());
     headers.insert("Nats-Msg-Id", "7");
     for _ in 0..2 {

@@ -123,7 +123,8 @@ impl Sink for NatsSink {
 
     fn write(&mut self, address: &Address, message: &Message) -> Result<(), Refusal> {
         let is_stored = self.directory.is_stored(&address.path);
-        let own = message.meta.as_deref().map(|meta| match is_stored && self.multiplies {
+        // An earlier relay may have multiplied it too.
+        let own = message.meta.as_deref().map(|meta| match is_stored && (self.multiplies || !meta.via.is_empty()) {
             true => header_block(&with_own_id(meta, address, &message.payload), &self.mark),
             false => header_block(meta, &self.mark),
         });
