@@ -11,7 +11,8 @@ use super::{CERTIFICATES, Process, fetch, free_port, http, until};
 
 /// Runs the node until its input ends, which also happens when the tests' process does.
 const SCRIPT: &str = r#"
-PATH=/usr/lib/rabbitmq/bin:$PATH
+# Debian's wrapper would switch to the system's user and data.
+case $(command -v rabbitmq-server) in /usr/sbin/* | /sbin/* | "") PATH=/usr/lib/rabbitmq/bin:$PATH ;; esac
 epmd -address 127.0.0.1 -port $ERL_EPMD_PORT & epmd=$!
 rabbitmq-server & node=$!
 read word
