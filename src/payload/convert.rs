@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;
 
-use super::{csv, json};
+use super::{csv, decode_text, json};
 use crate::topic::{Message, Role, TopicType};
 
 #[derive(Clone, Debug, PartialEq)]
@@ -35,10 +35,23 @@ impl Converter {
         ("$CSV_to_JSON", Self::CsvToJson { separator: b',' }),
     ];
 
+    /// The text that follows a byte-order mark. Binary data can start like one too.
+    fn behind_mark(&self, payload: &[u8], from: Option<TopicType>) -> Option<Bytes> {
+        let (encoding, _) = encoding_rs::Encoding::for_bom(payload)?;
+        let is_meant = |text: &Cow<str>| match self {
+            Self::To(TopicType::Binary) => false,
+            Self::To(TopicType::Json) => {
+                (encoding == encoding_rs::UTF_8 && from != Some(TopicType::Binary)) || json::check(text).is_ok()
+            }
+            _ => true,
+        };
+        decode_text(payload).ok().filter(is_meant).map(|text| text.into_owned().into())
+    }
+
     fn run(&self, payload: &Bytes, from: Option<TopicType>) -> Result<(Bytes, TopicType), String> {
-        // A byte-order mark is no part of the text that follows it.
-        let text_only = payload.strip_prefix(b"\xEF\xBB\xBF").filter(|_| *self != Self::To(TopicType::Binary));
-        let payload = &payload.slice_ref(text_only.unwrap_or(payload));
+        let text_only = self.behind_mark(payload, from);
+        let (payload, from) =
+            text_only.as_ref().map_or((payload, from), |text| (text, from.filter(|from| *from != TopicType::Binary)));
         match *self {
             Self::To(to) => Ok((convert(payload, from, to)?, to)),
             Self::JsonToString => json::check(text(payload)?).map(|()| (payload.clone(), TopicType::String)),
@@ -136,6 +149,8 @@ mod tests {
         assert_eq!(run("$Object_to_JSON", b"007", None).unwrap(), r#""007""#);
         assert_eq!(run("$Object_to_JSON", b"7", Some(TopicType::String)).unwrap(), r#""7""#);
         assert_eq!(run("$CSV_to_JSON", b"a,b\n1,x\n", None).unwrap(), r#"[{"a":"1","b":"x"}]"#);
+        assert_eq!(run("$Object_to_JSON", b"\xff\xfe[\x00]\x00", Some(TopicType::Binary)).unwrap(), "[]");
+        assert_eq!(run("$Object_to_JSON", b"\xff\xfeab", None).unwrap(), r#""//5hYg==""#);
         assert!(run("$Object_to_Long", b"1.5", None).unwrap_err().contains("whole number"));
         assert!(run("$Object_to_Double", b"NaN", None).unwrap_err().contains("finite"));
         assert!(run("$JSON_to_String", b"{", None).unwrap_err().contains("not JSON"));

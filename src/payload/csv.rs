@@ -27,10 +27,17 @@ pub(super) fn to_json(payload: &[u8], separator: u8) -> Result<Vec<u8>, String> 
             continue;
         }
         let quoting = check_quotes(source, separator).map_err(|cause| misfit(cause.into()));
-        match &header {
-            None if source.trim().strip_prefix("sep=").is_some_and(|named| named.as_bytes() == [separator]) => {}
-            None => header = Some(read_header(&row, source, separator).map_err(misfit)?),
-            Some(names) => {
+        let hint = source
+            .trim_matches(['\r', '\n', ' ', '"'])
+            .strip_prefix("sep=")
+            .and_then(|named| named.parse::<char>().ok());
+        match (&header, hint) {
+            (None, Some(named)) if named == char::from(separator) => {}
+            (None, Some(named)) => {
+                return Err(misfit(format!("it is separated by {named:?}; set `parameters.separator` to that")));
+            }
+            (None, None) => header = Some(read_header(&row, source, separator).map_err(misfit)?),
+            (Some(names), _) => {
                 quoting.clone().and_then(|()| write_row(&mut out, names, &row, separator).map_err(misfit))?
             }
         }
@@ -122,7 +129,8 @@ mod tests {
 
     #[test]
     fn rows_that_do_not_fit_name_the_line_and_the_cause() {
-        let cases: [(&[u8], &str); 10] = [
+        let cases: [(&[u8], &str); 11] = [
+            (b"\"sep=;\"\na;b\n1;2", "line 1: it is separated by ';'"),
             (b"a,b\n1,\"x\n2,\"y\n", "line 2: a quoted cell goes on"),
             (b"a,b\n1,\"cut", "never closed"),
             (b"a;b, c\n1;2,5", "separated by ';'"),

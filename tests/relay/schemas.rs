@@ -24,7 +24,7 @@ fn schema(table: &str, columns: &str) -> String {
 }
 
 fn typed(payload: &[u8]) -> Result<Vec<String>, String> {
-    let columns = "b:boolean i:integer d:decimal t:glide_date_time day:glide_date span:glide_duration r:reference l:glide_list s:string";
+    let columns = "b:boolean i:integer d:decimal t:glide_date_time day:glide_date span:glide_duration r:reference l:glide_list s:string result:string";
     let typed = type_records(&Table::parse(schema("widget", columns).as_bytes()).unwrap(), payload)?;
     typed
         .records

@@ -58,7 +58,8 @@ impl Typed {
             matches!(&**name, "result" | "records")
                 && inner.starts_with(['{', '['])
                 && matches!(json_value(inner), Value::Json(_))
-                && (fields.len() == 1 || !table.has_column(name))
+                && (!table.has_column(name)
+                    || fields.iter().all(|(other, _)| other == name || !table.has_column(other)))
         };
         if let Some((_, inner)) = fields.iter().find(wraps).filter(|_| may_wrap) {
             return self.add_json(table, inner, false);
