@@ -137,7 +137,7 @@ struct Question {
 async fn why(State(admin): Shared, Query(Question { topic }): Query<Question>) -> Result<Json<Value>, ControlError> {
     crate::topic::path::check(&topic).map_err(ControlError::Invalid)?;
     let chains = admin.relay.why(&topic).await;
-    let broken = chains.iter().flat_map(|chain| &chain.steps).find(|step| !step.ok).map(|step| step.text.as_str());
+    let broken = service::Explanation::first_broken(&chains);
     let unknown = chains
         .is_empty()
         .then_some("no service reads or writes this topic; check the spelling, the selectors and the trigger branches");

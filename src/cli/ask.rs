@@ -53,7 +53,12 @@ impl Options {
         url.query_pairs_mut().extend_pairs(query);
         let place = url.origin().ascii_serialization();
         let request = http::client(&url, &TlsFiles::default(), Duration::from_secs(30))?.request(method, url);
-        let response = self.token.iter().fold(request, |request, token| request.bearer_auth(token)).send().await;
+        let response = self
+            .token
+            .iter()
+            .fold(request, |request, token| request.bearer_auth(token.trim_end_matches(['\r', '\n'])))
+            .send()
+            .await;
         let response = response.map_err(|error| {
             format!(
                 "no relay answers at {place} ({}); start one, or name its admin port with --admin",

@@ -61,11 +61,11 @@ pub(super) struct SubOptions {
     #[command(flatten)]
     server: Server,
     /// Such as fx/EURUSD or '?fx//'
-    selector: Selector,
+    selector: String,
     /// Exit after this many messages
     #[arg(long, short = 'n', value_name = "N")]
     count: Option<usize>,
-    /// Exit after this many seconds: with status 1 if --count has not been reached
+    /// Exit after this many seconds: with status 1 if not yet subscribed, or if --count has not been reached
     #[arg(long, value_name = "SECONDS", value_parser = seconds)]
     timeout: Option<Duration>,
     /// Print each message as an event of the WebSocket protocol
@@ -123,9 +123,14 @@ pub(super) async fn publish(options: PubOptions) -> Outcome {
 pub(super) async fn subscribe(options: SubOptions) -> Outcome {
     let (dial, mut signals) = (options.server.dial()?, Signals::install()?);
     let server = dial.endpoint.clone();
-    let mut remaining = options.count.unwrap_or(usize::MAX);
+    // Read after the URL: an error quotes the selector, and with the two swapped that would show a password.
+    let selector = Selector::from_typed(&options.selector).unwrap_or_else(|cause| {
+        clap::Error::raw(clap::error::ErrorKind::ValueValidation, printable(&cause) + "\n").exit()
+    });
+    let (mut remaining, mut is_subscribed) = (options.count.unwrap_or(usize::MAX), false);
     let printing = async {
-        let mut subscriber = Subscriber::connect(dial, options.selector).await?;
+        let mut subscriber = Subscriber::connect(dial, selector).await?;
+        is_subscribed = true;
         while remaining > 0 {
             for (path, message) in subscriber.next().await?.into_iter().take(remaining) {
                 print(path, message, options.json);
@@ -135,12 +140,14 @@ pub(super) async fn subscribe(options: SubOptions) -> Outcome {
         Ok(())
     };
     let limit = options.timeout.unwrap_or(Duration::MAX);
-    tokio::select! {
-        _ = signals.wants_reload() => Ok(()),
-        outcome = tokio::time::timeout(limit, printing) => match outcome {
-            Ok(outcome) => outcome.map_err(|error: crate::connector::LinkError| format!("{server}: {error}")),
-            Err(_) => options.count.map_or(Ok(()), |count| Err(format!("fewer than {count} message(s) came in {limit:?}"))),
-        },
+    let outcome = tokio::select! {
+        _ = signals.wants_reload() => return Ok(()),
+        outcome = tokio::time::timeout(limit, printing) => outcome,
+    };
+    match outcome {
+        Ok(outcome) => outcome.map_err(|error: crate::connector::LinkError| format!("{server}: {error}")),
+        Err(_) if !is_subscribed => Err(format!("{server}: no answer in {limit:?}; check the URL's scheme and port")),
+        Err(_) => options.count.map_or(Ok(()), |count| Err(format!("fewer than {count} message(s) came in {limit:?}"))),
     }
 }
 

@@ -1,6 +1,7 @@
 //! Logs on stderr, for people or as JSON, with repeats held back.
 
 use std::io::IsTerminal;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use foldhash::{HashMap, HashSet};
@@ -26,7 +27,7 @@ pub(super) struct Options {
     #[arg(long, global = true, env = "TOPIC_RELAY_LOG", value_name = "LEVEL")]
     log_level: Option<LevelFilter>,
     /// Log a JSON object a line
-    #[arg(long, global = true, env = "TOPIC_RELAY_LOG_JSON", value_parser = clap::builder::BoolishValueParser::new())]
+    #[arg(long, global = true, env = "TOPIC_RELAY_LOG_JSON", value_parser = clap::builder::FalseyValueParser::new())]
     log_json: bool,
 }
 
@@ -37,6 +38,8 @@ struct Window {
 }
 
 static CURRENT: Mutex<Option<Window>> = Mutex::new(None);
+
+static IS_JSON: AtomicBool = AtomicBool::new(false);
 
 struct Repeats;
 
@@ -64,6 +67,7 @@ pub(super) fn start(options: &Options, is_daemon: bool) {
     let level = options.log_level.unwrap_or(if is_daemon { LevelFilter::INFO } else { LevelFilter::WARN });
     let own = Targets::new().with_target("topic_relay", level);
     let output = tracing_subscriber::fmt::layer().with_writer(std::io::stderr).with_target(false);
+    IS_JSON.store(options.log_json, Ordering::Relaxed);
     let output = match options.log_json {
         true => output.json().flatten_event(true).boxed(),
         false => {
@@ -73,6 +77,18 @@ pub(super) fn start(options: &Options, is_daemon: bool) {
     };
     let _ =
         tracing::subscriber::set_global_default(tracing_subscriber::registry().with(output).with(Repeats).with(own));
+}
+
+/// Says why the program cannot go on: as `lead` and the text, or as a line of the JSON log. None is held back.
+pub(super) fn fatal(lead: &str, text: &str) {
+    if IS_JSON.load(Ordering::Relaxed) {
+        eprintln!(
+            "{}",
+            serde_json::json!({"timestamp": jiff::Timestamp::now().to_string(), "level": "ERROR", "message": text})
+        );
+    } else {
+        eprintln!("{lead}{text}");
+    }
 }
 
 /// Ends the window if it is over, and says how much was held back in it. Call this regularly.

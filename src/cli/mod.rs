@@ -113,7 +113,7 @@ pub fn main() -> ExitCode {
     };
     outcome.map_or_else(
         |failure| {
-            eprintln!("error: {failure}");
+            logging::fatal("error: ", &failure);
             ExitCode::FAILURE
         },
         |()| ExitCode::SUCCESS,
@@ -165,7 +165,7 @@ fn block_on(threads: usize, work: impl Future<Output = Outcome>) -> Outcome {
 
 /// Prints the errors, and returns the line that sums them up.
 fn rejected(errors: &[Diagnostic]) -> String {
-    errors.iter().for_each(|error| eprintln!("{}", printable(&error.to_string())));
+    errors.iter().for_each(|error| logging::fatal("", &printable(&error.to_string())));
     format!("the configuration has {} error{}", errors.len(), if errors.len() == 1 { "" } else { "s" })
 }
 

@@ -19,7 +19,7 @@ pub(super) struct ServeOptions {
     #[arg(long)]
     allow_anonymous: bool,
     /// Let pages of this origin connect
-    #[arg(long, value_name = "ORIGIN")]
+    #[arg(long, value_name = "ORIGIN", value_parser = config::origin)]
     allow_origin: Vec<String>,
     /// Where FULL topics are kept [default: topic-relay-data/serve-PORT]
     #[arg(long, value_name = "DIR")]

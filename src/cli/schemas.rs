@@ -78,7 +78,10 @@ pub(super) async fn run(options: Options) -> Outcome {
             for id in scope.tables(tables)? {
                 let instance = Instance::named(&scope.instances, id.instance())?;
                 let outcome = match instance.fetch(&id).await {
-                    Err(error) if error.pause.is_some() => return Err(printable(&error.to_string())),
+                    Err(error) if error.pause.is_some() => {
+                        failure = Some(printable(&error.to_string()));
+                        break;
+                    }
                     Err(error) => Err((error.to_string(), "some tables could not be fetched")),
                     Ok((table, bytes)) if matches!(options.action, Action::Fetch { .. }) => {
                         scope.cache.save(&id, &bytes).map_err(|error| error.to_string())?;

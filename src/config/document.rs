@@ -45,7 +45,9 @@ pub(super) struct Findings {
 
 impl Findings {
     pub fn error(&mut self, place: &Place, message: impl Into<String>) {
-        self.errors.push(place.diagnostic(message.into()));
+        let origin =
+            place.file.variables.get(&place.path).map(|names| format!(" (this comes from {names} in the environment)"));
+        self.errors.push(place.diagnostic(message.into() + origin.as_deref().unwrap_or_default()));
     }
 
     pub fn warn(&mut self, place: &Place, message: impl Into<String>) {
@@ -68,10 +70,13 @@ impl Findings {
     }
 }
 
+#[derive(Default)]
 struct File {
     name: PathBuf,
     /// The line and column of each JSON path.
     places: HashMap<String, (usize, usize)>,
+    /// For each value that the environment has a part in, its variables in words.
+    variables: HashMap<String, String>,
 }
 
 #[derive(Clone)]
@@ -86,7 +91,7 @@ fn join(path: &str, key: &str) -> String {
 
 impl Place {
     pub fn of_file(name: &Path) -> Self {
-        Self { file: Arc::new(File { name: name.into(), places: HashMap::default() }), path: String::new() }
+        Self { file: Arc::new(File { name: name.into(), ..File::default() }), path: String::new() }
     }
 
     /// `keys` may be several, joined by dots.
@@ -122,7 +127,7 @@ impl fmt::Display for Place {
 
 pub(super) fn parse(name: &Path, bytes: &[u8], findings: &mut Findings) -> Option<(Value, Place)> {
     let text = findings.accept(&Place::of_file(name), decode_text(bytes))?.replace("\r\n", "\n").replace('\r', "\n");
-    let mut reader = Reader { text: &text, cursor: (0, 1, 1), places: HashMap::default(), errors: Vec::new() };
+    let mut reader = Reader { text: &text, cursor: (0, 1, 1), ..Reader::default() };
     let options = ParseOptions {
         allow_missing_commas: false,
         allow_loose_object_property_names: false,
@@ -143,18 +148,20 @@ pub(super) fn parse(name: &Path, bytes: &[u8], findings: &mut Findings) -> Optio
             reader.fail("", format!("this is not JSON: {}; {remedy}", error.kind().to_string().to_lowercase()))
         }
     };
-    let file = Arc::new(File { name: name.into(), places: reader.places });
+    let file = Arc::new(File { name: name.into(), places: reader.places, variables: reader.variables });
     for (path, message) in reader.errors {
         findings.error(&Place { file: file.clone(), path }, message);
     }
     Some((value?, Place { file, path: String::new() }))
 }
 
+#[derive(Default)]
 struct Reader<'a> {
     text: &'a str,
     /// The offset, line and column of the last place. Places come in order, so the text is walked once.
     cursor: (usize, usize, usize),
     places: HashMap<String, (usize, usize)>,
+    variables: HashMap<String, String>,
     errors: Vec<(String, String)>,
 }
 
@@ -181,8 +188,16 @@ impl Reader<'_> {
             ast::Value::StringLit(text) if verbatim || (is_branch(&path) && !text.value.contains("${")) => {
                 text.value.as_ref().into()
             }
-            ast::Value::StringLit(text) => substitute(&text.value)
-                .map_or_else(|cause| self.fail(&path, cause).unwrap_or(UNSET.into()), Value::from),
+            ast::Value::StringLit(text) => {
+                let mut used = Vec::new();
+                match substitute(&text.value, &mut used) {
+                    Ok(text) => {
+                        self.variables.extend((!used.is_empty()).then(|| (path, used.join(" and "))));
+                        text.into()
+                    }
+                    Err(cause) => self.fail(&path, cause).unwrap_or(UNSET.into()),
+                }
+            }
             ast::Value::NumberLit(number) => serde_json::from_str(number.value).unwrap_or_else(|_| number.value.into()),
             ast::Value::BooleanLit(flag) => flag.value.into(),
             ast::Value::NullKeyword(_) if path.ends_with("onDemandPublication") => self
@@ -223,14 +238,16 @@ fn is_branch(path: &str) -> bool {
 /// Stands for a value whose variable is not set. That error is reported already, and hides any other at its place.
 const UNSET: &str = "unset";
 
-fn substitute(text: &str) -> Result<String, String> {
+/// Adds the variables that it reads to `used`.
+fn substitute(text: &str, used: &mut Vec<String>) -> Result<String, String> {
     let is_name = |name: &str| {
         !name.is_empty()
             && !name.starts_with(|c: char| c.is_ascii_digit())
             && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')
     };
-    let look_up = |name: &str, default: Option<&str>| {
+    let mut look_up = |name: &str, default: Option<&str>| {
         let value = std::env::var(name).ok().filter(|value| default.is_none() || !value.is_empty());
+        used.extend(value.is_some().then(|| format!("`{name}`")));
         value.or(default.map(String::from)).ok_or_else(|| {
             format!("the environment variable `{name}` is not set; set it, or write `${{{name}:-default}}`")
         })
@@ -244,10 +261,17 @@ fn substitute(text: &str) -> Result<String, String> {
         let variable = after.split_once('}').map(|(inside, tail)| {
             (inside.split_once(":-").map_or((inside, None), |(name, default)| (name, Some(default))), tail)
         });
-        rest = match variable.filter(|((name, _), _)| is_name(name)) {
+        let is_plain = |default: Option<&str>| default.is_none_or(|default| !default.contains("${"));
+        rest = match variable.filter(|((name, default), _)| is_name(name) && is_plain(*default)) {
             Some(((name, default), tail)) => {
                 out.push_str(&look_up(name, default)?);
                 tail
+            }
+            // Left as it is, a placeholder would become the working password.
+            None if after.get(..1).is_some_and(is_name) => {
+                return Err(
+                    "this is no form of variable that is known here; write `${NAME}` or `${NAME:-default}`".into()
+                );
             }
             None => {
                 out.push_str("${");

@@ -195,6 +195,11 @@ impl Parts {
         if let Some((_, place)) = cluster.as_ref().filter(|_| plans.iter().any(|(plan, _)| plan.uses_embedded())) {
             findings.warn(place, "a service runs on one relay at a time, so clients of the others' embedded servers get nothing from it; give `diffusion` a `url`");
         }
+        let is_taken =
+            |listen: &String| !listen.ends_with(":0") && embedded.iter().any(|settings| settings.listen == *listen);
+        if let Some((_, place)) = admin.as_ref().filter(|(admin, _)| admin.listen.as_ref().is_some_and(is_taken)) {
+            findings.error(&place.at("listen"), "the embedded server listens on this address too; choose another");
+        }
         let plan = Plan {
             origin: String::new(),
             cluster: cluster.and_then(|(cluster, place)| read_cluster(cluster, id.is_some(), &place, &mut findings)),

@@ -18,5 +18,5 @@ mod target;
 pub use document::Diagnostic;
 pub use format::json_schema;
 pub use load::{Source, load, load_sources};
-pub use names::{separator, short_name};
+pub use names::{origin, separator, short_name};
 pub use plan::{Admin, Cluster, Plan, ServicePlan, TargetPlan};

@@ -1,5 +1,7 @@
 //! The short texts that a configuration names things with, each checked.
 
+use url::Url;
+
 use crate::topic::{Filter, path};
 
 pub(super) fn branch(text: &str) -> Result<Filter, String> {
@@ -27,6 +29,18 @@ pub(super) fn check_name(name: &str) -> Result<(), &'static str> {
 pub fn separator(text: &str) -> Result<char, &'static str> {
     let single = text.parse::<char>().ok().filter(|c| c.is_ascii_punctuation() && *c != '%');
     single.ok_or("write one punctuation character other than `%` as the separator, such as `:`")
+}
+
+/// A web page's origin, as a browser would send it.
+pub fn origin(text: &str) -> Result<String, &'static str> {
+    let is_bare = |url: &Url| url.has_host() && matches!(url.path(), "" | "/") && !text.contains('*');
+    match Url::parse(text).ok().filter(is_bare).map(|url| url.origin()) {
+        Some(origin) if origin.is_tuple() => Ok(origin.ascii_serialization()),
+        // An app's own scheme, or a page from a file.
+        Some(_) => Ok(text.trim_end_matches('/').into()),
+        None if text == "null" => Ok(text.into()),
+        None => Err("write one origin in full, without a path or a wildcard, such as `https://app.example.com`"),
+    }
 }
 
 /// The name of an exchange or a queue.

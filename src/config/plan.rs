@@ -10,7 +10,7 @@ use crate::delivery::Limits;
 use crate::demand::OnDemand;
 use crate::net::Secret;
 use crate::payload::{Typing, schema};
-use crate::server::{self, Properties};
+use crate::server::{self, Persistence, Properties};
 use crate::topic::{Filter, Mapping, Selector};
 
 #[derive(Clone, Debug, Default)]
@@ -135,6 +135,13 @@ impl ServicePlan {
 }
 
 impl TargetPlan {
+    /// Whether copies stay when their value is merely found missing, as it is after a source has restarted empty. On
+    /// demand most removals can only be found in that way, so there only a history is worth a stale value.
+    pub fn outlasts_source(&self) -> bool {
+        self.properties.persistence == Persistence::Full
+            && (self.on_demand.is_none() || self.properties.time_series.is_some())
+    }
+
     pub fn label(&self) -> String {
         self.queue
             .as_ref()

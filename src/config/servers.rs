@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::document::{Findings, Place};
 use super::format::{self, Server, Urls};
-use super::names::{branch, separator, short_name};
+use super::names::{branch, origin, separator, short_name};
 use crate::connector::{Endpoint, Kind};
 use crate::net::{Secret, TlsFiles};
 use crate::server::{Settings, User};
@@ -210,7 +210,9 @@ pub(super) fn embedded(server: &Server, place: &Place, findings: &mut Findings) 
     let settings = Settings {
         listen: server.listen.clone().unwrap_or(defaults.listen),
         allow_anonymous: server.allow_anonymous == Some(true),
-        allowed_origins: server.allowed_origins.clone().unwrap_or_default(),
+        allowed_origins: (server.allowed_origins.iter().flatten().enumerate())
+            .filter_map(|(i, text)| findings.accept(&place.at("allowedOrigins").index(i), origin(text)))
+            .collect(),
         tls: server.tls.as_ref().map(|files| tls(Some(files), place, findings)),
         heartbeat: endpoint.heartbeat,
         max_frame_bytes: server.maximum_message_size.map_or(defaults.max_frame_bytes, |_| endpoint.max_message_bytes),

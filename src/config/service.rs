@@ -191,7 +191,7 @@ impl Reader<'_> {
         for (keys, text) in homes.into_iter().filter_map(|(_, keys, text)| Some((keys, text?))) {
             let place = self.config.at(keys);
             let parsed = if keys == home {
-                text.parse()
+                Selector::from_typed(&text)
             } else {
                 Err(format!("this type of service keeps its selector at `config.{home}`; move it there"))
             };
@@ -200,13 +200,6 @@ impl Reader<'_> {
                 self.findings.warn(
                     &place,
                     "this starts or ends with a space, which is part of the path; remove it unless that is meant",
-                );
-            } else if !text.starts_with(['>', '?', '*', '#'])
-                && text.split(['/', '.']).any(|level| matches!(level, "#" | "+" | "*" | ">"))
-            {
-                self.findings.error(
-                    &place,
-                    "this selects one literal path, not a wildcard; write a selector such as `?fx//`, or put `>` first",
                 );
             }
         }

@@ -92,7 +92,9 @@ fn check(value: &mut Value, schema: &Value, place: &Place, findings: &mut Findin
     }
     let found = type_name(value);
     let Some(schema) = options.iter().find(|option| expected_type(option) == Some(found)) else {
-        findings.error(place, format!("write {} here, not {}", in_words(expected), in_words(found)));
+        let is_scalar_text = found == "string" && matches!(expected, "integer" | "boolean");
+        let found = if is_scalar_text { "other text" } else { in_words(found) };
+        findings.error(place, format!("write {} here, not {found}", in_words(expected)));
         return false;
     };
     let problem = match value {

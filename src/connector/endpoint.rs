@@ -89,9 +89,21 @@ impl Endpoint {
     /// Parses a URL and moves its credentials, if it has any, into this endpoint.
     pub fn take_login(&mut self, text: &str) -> Result<Url, String> {
         let form = "write SCHEME://HOST:PORT, and percent-encode any `/`, `?`, `#` or `@` in a password";
-        let mut url = Url::parse(text.trim()).map_err(|error| format!("it is not a URL ({error}); {form}"))?;
+        let mut url = Url::parse(text.trim()).map_err(|error| match text.trim() {
+            "" => "the URL is empty; write SCHEME://HOST:PORT".into(),
+            _ if text.rsplit('@').next().is_some_and(|hosts| hosts.contains(',')) => {
+                r#"it lists several servers; a configuration takes them as ["URL", "URL"]"#.into()
+            }
+            _ => format!("it is not a URL ({error}); {form}"),
+        })?;
+        if url.query().is_some_and(|query| !query.contains('@')) {
+            return Err("a URL takes no options; remove the `?` and what follows it".into());
+        }
         if !url.has_host() || url.path().contains('@') || url.fragment().is_some() || url.query().is_some() {
             return Err(format!("it is not the URL of a server; {form}"));
+        }
+        if url.host_str().is_some_and(|host| host.contains('$')) {
+            return Err("its host holds a `$`; inside other text, write a variable as `${NAME}`".into());
         }
         let decode = |text: &str| percent_decode_str(text).decode_utf8_lossy().into_owned();
         if !url.username().is_empty() {

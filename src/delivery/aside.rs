@@ -11,7 +11,7 @@ use tracing::{error, warn};
 
 use super::{Item, spool};
 use crate::store::{Change, Header, Reply, Store};
-use crate::topic::Naming;
+use crate::topic::{Meta, Naming};
 
 const MAX_MESSAGES: usize = 10_000;
 const MAX_BYTES: u64 = 256 << 20;
@@ -77,7 +77,7 @@ impl Aside {
         warn!("set aside a message on `{}`: {reason}", item.address.path);
         let mut body = Vec::new();
         spool::encode(item, &mut body);
-        let notes = vec![item.address.path.to_string(), reason];
+        let notes = vec![item.address.path.to_string(), reason, fingerprint(item)];
         let header =
             Header { key: self.next, end: self.next + 1, count: 1, bytes: body.len() as u64, at: item.at, notes };
         self.next += 1;
@@ -89,6 +89,16 @@ impl Aside {
         {
             warn!("more than {MAX_MESSAGES} messages or {} MiB are set aside; discarding the oldest", MAX_BYTES >> 20);
             self.discard(oldest);
+        }
+    }
+
+    /// Discards the topic's latest entry if it is this very message, so that a value which the source sends at each
+    /// connect is kept once.
+    pub fn discard_twin(&mut self, item: &Item) {
+        let latest =
+            self.kept.values().rfind(|header| header.notes.first().is_some_and(|path| *path == *item.address.path));
+        if let Some(twin) = latest.filter(|header| header.notes.get(2) == Some(&fingerprint(item))) {
+            self.discard(twin.key);
         }
     }
 
@@ -178,4 +188,9 @@ impl Aside {
         self.bytes -= self.kept.remove(&id)?.bytes;
         Some(id)
     }
+}
+
+fn fingerprint(Item { message, .. }: &Item) -> String {
+    let record = message.meta.as_deref().map_or("", Meta::record_number);
+    format!("{:08x} {} {record}", crc32fast::hash(&message.payload), message.payload.len())
 }

@@ -125,12 +125,7 @@ fn admit(request: &Request, settings: &Settings) -> Result<Rights, (StatusCode, 
             origin.split_once("://").map(|(_, authority)| authority) == header(header::HOST)
                 && (is_loopback(&url) || url.domain().is_none())
         });
-        if !is_this_server
-            && !settings
-                .allowed_origins
-                .iter()
-                .any(|allowed| allowed.trim_end_matches('/').eq_ignore_ascii_case(origin))
-        {
+        if !is_this_server && !settings.allowed_origins.iter().any(|allowed| allowed.eq_ignore_ascii_case(origin)) {
             warn!("a page from {origin:?} was refused; list it in `allowedOrigins` to let it connect");
             return Err((StatusCode::FORBIDDEN, "this origin is not in `allowedOrigins`"));
         }

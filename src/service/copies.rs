@@ -15,6 +15,16 @@ use crate::topic::{Filter, Message, Pattern, Role};
 
 const CURRENT: Cue = Cue { has_value: true, is_news: false };
 
+/// How a message has reached the service.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Arrival {
+    Plain,
+    /// The source kept it from before the present subscription.
+    Queued,
+    /// It is being sent again after a later one on its topic, so it must not become the current value.
+    Overtaken,
+}
+
 pub(super) struct Copies<'a> {
     pub routes: &'a mut Routes,
     pub targets: &'a mut [Target],
@@ -25,9 +35,9 @@ pub(super) struct Copies<'a> {
 }
 
 impl Copies<'_> {
-    /// Offers a message to every target. `queued` says that the source kept it from before the present subscription.
-    pub fn dispatch(&mut self, id: usize, message: &Message, queued: bool) {
-        let topic = self.routes.get(id);
+    /// Offers a message to every target.
+    pub fn dispatch(&mut self, id: usize, message: &Message, arrival: Arrival) {
+        let (topic, queued) = (self.routes.get(id), arrival == Arrival::Queued);
         let mut is_replay = false;
         match message.role {
             Role::Value | Role::Restore | Role::Replay | Role::Latest => {
@@ -50,7 +60,8 @@ impl Copies<'_> {
             Role::Removal => topic.current = None,
             Role::Event => {}
         }
-        let cue = Cue { has_value: topic.current.is_some(), is_news: queued || !self.replaying };
+        let has_value = topic.current.is_some() || arrival == Arrival::Overtaken;
+        let cue = Cue { has_value, is_news: queued || !self.replaying };
         for (route, target) in topic.routes.iter_mut().zip(self.targets.iter_mut()) {
             if is_replay && route.has_copy {
                 target.outlet.backlog.pass_over(None)
@@ -81,6 +92,7 @@ impl Copies<'_> {
             if !route.wanted {
                 match std::mem::take(&mut route.has_copy) {
                     true if target.removes_copies() => target.remove_copy(address.clone(), self.turn),
+                    true if target.plan.outlasts_source() => {}
                     // It stays, so it must be checked against the source when it is next wanted.
                     true if target.plan.retains && target.source_of(&address.path).is_some() => {
                         _ = target.leftovers.insert(address.path.clone(), false)

@@ -11,10 +11,9 @@ use bytes::Bytes;
 use foldhash::HashSet;
 use tracing::warn;
 
-use super::copies::Copies;
+use super::copies::{Arrival, Copies};
 use super::intake::Intake;
 use super::queues;
-
 use super::routes::Routes;
 use super::tables::{Outputs, Tables};
 use super::target::Target;
@@ -71,7 +70,6 @@ impl Flow {
             messages_in: 0,
             bytes_in: 0,
             closing: false,
-
             events: Vec::new(),
             origins: VecDeque::new(),
             batch: 0,
@@ -372,7 +370,7 @@ impl Flow {
             );
             self.set_aside(id, message.clone(), DropReason::TooLarge, reason, turn);
         } else {
-            self.process(id, message, is_stray, turn);
+            self.process(id, message, if is_stray { Arrival::Queued } else { Arrival::Plain }, turn);
         }
     }
 
@@ -390,19 +388,19 @@ impl Flow {
         }
     }
 
-    pub fn process(&mut self, id: usize, message: &Message, queued: bool, turn: Turn) {
+    pub fn process(&mut self, id: usize, message: &Message, arrival: Arrival, turn: Turn) {
         let outputs = match &mut self.tables {
             Some(tables) => tables.accept(&self.routes.get(id).path, message, turn),
-            None if self.plan.typing.changes_nothing() => return self.copies(turn).dispatch(id, message, queued),
+            None if self.plan.typing.changes_nothing() => return self.copies(turn).dispatch(id, message, arrival),
             None => vec![Ok(message.clone())],
         };
-        self.convert(id, outputs, queued, turn);
+        self.convert(id, outputs, arrival, turn);
     }
 
-    pub fn convert(&mut self, id: usize, outputs: Outputs, queued: bool, turn: Turn) {
+    pub fn convert(&mut self, id: usize, outputs: Outputs, arrival: Arrival, turn: Turn) {
         for output in outputs {
             match output.and_then(|message| self.plan.typing.apply(&message).map_err(|reason| (message, reason))) {
-                Ok(message) => self.copies(turn).dispatch(id, &message, queued),
+                Ok(message) => self.copies(turn).dispatch(id, &message, arrival),
                 Err((message, reason)) => self.set_aside(id, message, DropReason::InvalidPayload, reason, turn),
             }
         }
@@ -414,6 +412,10 @@ impl Flow {
             target.outlet.backlog.pass_over(route.wanted.then_some(kind));
         }
         let address = Arc::new(Address { path: topic.path.clone(), name: Bytes::new() });
-        self.aside.add(&Item::new(address, message, turn.batch, turn.millis), reason);
+        let item = Item::new(address, message, turn.batch, turn.millis);
+        if self.replaying && item.message.role != Role::Event {
+            self.aside.discard_twin(&item);
+        }
+        self.aside.add(&item, reason);
     }
 }

@@ -22,6 +22,7 @@ use crate::config::{Plan, ServicePlan};
 use crate::connector::{Dial, Endpoint};
 use crate::server::Server;
 use crate::store::Store;
+use crate::topic::Selector;
 
 #[derive(Debug, thiserror::Error)]
 pub enum ControlError {
@@ -326,7 +327,7 @@ impl Relay {
     /// Returns the services that the lease concerns, and how long it lasts.
     pub async fn put_lease(&self, name: &str, request: LeaseRequest) -> Result<(Vec<String>, Duration), ControlError> {
         let lease = Lease {
-            selector: request.selector.parse().map_err(ControlError::Invalid)?,
+            selector: Selector::from_typed(&request.selector).map_err(ControlError::Invalid)?,
             service: request.service,
             target: request.target,
         };

@@ -110,6 +110,25 @@ pub struct Explanation {
     pub service: String,
     pub target: String,
     pub steps: Vec<Finding>,
+    /// The same for chains that end at one topic of one server.
+    #[serde(skip)]
+    pub destination: String,
+}
+
+impl Explanation {
+    /// The first broken link on the way to some destination. Of the chains to one, only that which gets furthest counts.
+    pub fn first_broken(chains: &[Self]) -> Option<&str> {
+        let reach = |chain: &Self| chain.steps.iter().position(|step| !step.ok).unwrap_or(usize::MAX);
+        let mut furthest = foldhash::HashMap::<&str, usize>::default();
+        for chain in chains {
+            furthest
+                .entry(&chain.destination)
+                .and_modify(|most| *most = reach(chain).max(*most))
+                .or_insert(reach(chain));
+        }
+        let broken = chains.iter().filter(|chain| reach(chain) == furthest[&*chain.destination]);
+        broken.flat_map(|chain| chain.steps.get(reach(chain))).map(|step| step.text.as_str()).next()
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -70,7 +70,7 @@ impl Target {
             () => Role::Value,
         };
         let sweeps = plan.properties.persistence == Persistence::Service
-            || (plan.properties.persistence != Persistence::Session && source_retains);
+            || (plan.properties.persistence != Persistence::Session && source_retains && !plan.outlasts_source());
         let (image, lists_leftovers) = (service.image(&plan), sweeps && plan.retains);
         let multiplies = !plan.mapping.is_identity() || service.schema.is_some();
         let writing =

@@ -21,9 +21,16 @@ pub(super) fn explain(flow: &Flow, topic: &str) -> Vec<Explanation> {
         let mut steps = Vec::new();
         let broken = follow(flow, index, topic, &mut |text| steps.push(Finding { ok: true, text })).err();
         steps.extend(broken.map(|text| Finding { ok: false, text }));
-        Explanation { service: flow.plan.name.clone(), target: target.plan.name.clone(), steps }
+        chain(&flow.plan, &target.plan, topic, steps)
     };
     concerned.map(explain).collect()
+}
+
+pub(super) fn chain(plan: &ServicePlan, target: &TargetPlan, topic: &str, steps: Vec<Finding>) -> Explanation {
+    let is_landing = plan.image(target).iter().any(|region| region.matches(topic));
+    let landing = target.mapping.apply(topic).filter(|_| !is_landing).unwrap_or(topic.into());
+    let destination = format!("{landing}\n{}\n{:?}", target.endpoint, target.queue);
+    Explanation { service: plan.name.clone(), target: target.name.clone(), steps, destination }
 }
 
 /// The source path behind `topic`, which is read as a target path if it can be one.

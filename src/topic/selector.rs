@@ -17,6 +17,18 @@ pub struct Selector {
 }
 
 impl Selector {
+    /// For a selector that a person has typed, who may have used a broker's wildcards.
+    pub fn from_typed(text: &str) -> Result<Self, String> {
+        let is_bare = !text.starts_with(['>', '?', '*', '#']);
+        if is_bare && text.split(['/', '.']).any(|level| matches!(level, "#" | "+" | "*" | ">")) {
+            return Err(
+                "this selects one literal path, not a wildcard; write a selector such as `?fx//`, or put `>` first"
+                    .into(),
+            );
+        }
+        text.parse()
+    }
+
     pub fn patterns(&self) -> &[Pattern] {
         &self.patterns
     }

@@ -69,8 +69,26 @@ async fn exit_statuses_tell_usage_from_failure() {
         (&["run", "absent.json"], 1),
         (&["explain"], 2),
         (&["sub", "ws://a", "?"], 2),
+        (&["sub", "ws://a", "fx/#"], 2),
         (&["completions", "bash"], 0),
     ] {
         assert_eq!(command(root(), arguments).await.0, status, "{arguments:?}");
     }
+}
+
+#[tokio::test]
+async fn sub_fails_if_nothing_answers_in_its_time_and_shows_no_password_from_swapped_arguments() {
+    let silent = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let url = format!("ws://u:s3cret@{}", silent.local_addr().unwrap());
+    for (arguments, cause) in [(["sub", &url, "a"], "no answer in"), (["sub", "a", &url], "not a URL")] {
+        let (status, _, log) = command(root(), &[&arguments[..], &["--timeout", "0.1"]].concat()).await;
+        assert!(status == 1 && log.contains(cause) && !log.contains("s3cret"), "{log}");
+    }
+}
+
+#[tokio::test]
+async fn a_json_log_stays_json_when_the_start_fails() {
+    let log = command(root(), &["run", "absent.json", "--log-json"]).await.2;
+    let levels: Vec<_> = log.lines().map(|line| serde_json::from_str::<Value>(line).unwrap()["level"].take()).collect();
+    assert_eq!(levels, ["ERROR", "ERROR"]);
 }

@@ -137,6 +137,18 @@ fn what_cannot_work_is_refused() {
         (properties(json!({"persistencePolicy": "FULL"})), "MQTT cannot keep copies"),
         (json!({"diffusion": {"url": "mqtt://a", "exchange": "x"}}), "`exchange` is for RabbitMQ"),
         (json!({"diffusion": {"listen": "0.0.0.0:1"}}), "add `users`"),
+        (json!({"diffusion": {"url": "mqtt://a", "password": "${PATH:?required}"}}), "write `${NAME}` or"),
+        (json!({"diffusion": {"url": "mqtt://${NONE:-${PATH}}"}}), "write `${NAME}` or"),
+        (json!({"diffusion": {"url": "mqtt://$HOST:1883"}}), "write a variable as `${NAME}`"),
+        (json!({"diffusion": {"heartbeatMs": "$PATH"}}), "not other text (this comes from `PATH` in the environment)"),
+        (json!({"diffusion": {"url": "amqp://a/b?heartbeat=30"}}), "takes no options"),
+        (json!({"diffusion": {"url": "nats://a:1,nats://b:1"}}), "lists several servers"),
+        (
+            json!({"diffusion": {"allowedOrigins": ["https://a.example", "*.example"]}}),
+            "allowedOrigins[1]: write one origin",
+        ),
+        (json!({"global": {"application": {"admin": {"listen": "127.0.0.1:8080"}}}}), "listens on this address too"),
+        (between("nats://a", "nats://b", always("fx/#")), "not a wildcard"),
         (json!({"global": {"application": {"admin": {"listen": "0.0.0.0:1"}}}}), "add `token`"),
         (json!({"global": {"application": {"cluster": {"url": "nats://a"}}}}), "by `id`"),
     ];

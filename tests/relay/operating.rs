@@ -116,8 +116,10 @@ async fn a_lease_is_demand_until_it_expires_or_is_deleted() {
 #[tokio::test]
 async fn the_admin_port_checks_token_host_and_origin() {
     let config =
-        json!({"diffusion": {"listen": "127.0.0.1:0"}, "global": {"application": {"admin": {"token": "t0ken"}}}});
-    let relay = Relay::ready(config).await;
+        json!({"diffusion": {"listen": "127.0.0.1:0"}, "global": {"application": {"admin": {"tokenFile": "token"}}}});
+    let mut relay = Relay::new(config);
+    std::fs::write(relay.path("token"), "t0ken\r\n").unwrap();
+    relay.launch().await;
     let request = |path: &str| http().get(relay.url(path));
     let cases = [
         (request("/api/services"), 401),
@@ -134,7 +136,9 @@ async fn the_admin_port_checks_token_host_and_origin() {
         let (got, body) = fetch(request).await;
         assert_eq!((got, body.starts_with(r#"{"error":"#)), (status, status != 200), "case {i}");
     }
-    assert!(relay.ask(&["status", "--token", "t0ken"]).await.starts_with("SERVICE"));
+    std::fs::write(relay.path("token"), "rotated").unwrap();
+    assert_eq!(fetch(request("/metrics").bearer_auth("t0ken")).await.0, 401);
+    assert!(relay.ask(&["status", "--token", "rotated\r"]).await.starts_with("SERVICE"));
 }
 
 #[tokio::test]
@@ -188,4 +192,35 @@ async fn reloads_leave_an_unchanged_service_alone() {
         (&json!(8000), &json!(0), &json!(0))
     );
     relay.log().lines().for_each(|line| assert!(serde_json::from_str::<Value>(line).unwrap()["message"].is_string()));
+}
+
+#[tokio::test]
+async fn why_goes_by_the_service_that_carries_the_topic_and_a_resend_leaves_a_newer_value() {
+    let (source, target) = (Broker::start(Kind::Relay).await, Broker::start(Kind::Relay).await);
+    let config = |converter: &str| {
+        let anywhere =
+            service("anywhere", "source", merged(always("?k//"), json!({"topicMappingFunction": "<path(1)>"})));
+        let converting = json!({"config": {"framework": {"payloadConverters": [{"name": converter}]}}});
+        let services = [anywhere, merged(service("s", "source", always("?t//")), converting)];
+        json!({"diffusion": target.config(), "sharedConfigs": [shared("source", source.config())], "services": services})
+    };
+    let mut publisher = source.client().await;
+    publisher.retain("t/a", "abc").await;
+    let mut relay = Relay::new(config("$Object_to_Long"));
+    for _ in 0..2 {
+        relay.launch().await;
+        let why = async || relay.ask(&["why", "t/a"]).await;
+        until("the verdict names the cause", why, |answer| answer.contains("not flowing: that message was set aside"))
+            .await;
+        relay.stop().await;
+    }
+    publisher.retain("t/a", "new").await;
+    let mut client = target.subscriber("t/a").await;
+    relay.configure(config("$Object_to_String"));
+    relay.launch().await;
+    client.gets(&["t/a=new"]).await;
+    assert!(relay.ask(&["why", "t/a"]).await.ends_with("t/a is flowing\n"));
+    assert_eq!(relay.ask(&["set-aside", "resend", "s"]).await, "sending 1 message(s) again\n");
+    client.gets(&["t/a=abc"]).await;
+    assert_eq!(crate::values::current(&target, "t/a").await.as_deref(), Some("new"));
 }

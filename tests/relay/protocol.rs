@@ -94,7 +94,7 @@ async fn users_keep_to_their_branches_and_a_refusal_makes_no_demand() {
 
 #[tokio::test]
 async fn only_listed_origins_may_connect_and_only_on_purpose_off_loopback() {
-    let server = Broker::with(Kind::Relay, r#"{"allowedOrigins": ["https://app.example"]}"#).await;
+    let server = Broker::with(Kind::Relay, r#"{"allowedOrigins": ["https://App.example:443/"]}"#).await;
     for (origin, status) in [("https://app.example", 101), ("https://other.example", 403), ("null", 403)] {
         let request = ClientRequestBuilder::new(server.url().parse().unwrap())
             .with_header("Origin", origin)

@@ -217,3 +217,40 @@ async fn a_copy_that_outlasts_its_demand_is_checked_when_it_is_next_wanted() {
     publisher.retain("fx/a", "").await;
     target.subscriber("fx/a").await.gets(&["fx/a=1", "fx/a="]).await;
 }
+
+#[tokio::test]
+async fn a_full_copy_outlasts_a_source_that_restarts_empty_but_not_a_removal() {
+    let (mut source, target) = (Broker::start(Kind::Relay).await, Broker::start(Kind::Relay).await);
+    let service = |policy: &str| {
+        let rules = merged(always("?fx//"), json!({"topicMappingFunction": format!("{policy}/<path(1)>")}));
+        merged(
+            service(policy, "source", rules),
+            json!({"config": {"framework": {"topicProperties": {"persistencePolicy": policy}}}}),
+        )
+    };
+    let (shared, services) = ([shared("source", source.config())], ["FULL", "SERVER"].map(service));
+    let mut relay =
+        Relay::ready(json!({"diffusion": target.config(), "sharedConfigs": shared, "services": services})).await;
+    for (name, stops) in [("a", false), ("b", true)] {
+        source.client().await.retain(&format!("fx/{name}"), "1").await;
+        for policy in ["FULL", "SERVER"] {
+            becomes(&target, &format!("{policy}/{name}"), Some("1")).await;
+        }
+        if stops {
+            relay.stop().await;
+        }
+        source.restart().await;
+        if stops {
+            relay.launch().await;
+        }
+        becomes(&target, &format!("SERVER/{name}"), None).await;
+    }
+    relay.is_ready().await;
+    source.client().await.retain("fx/c", "1").await;
+    becomes(&target, "FULL/c", Some("1")).await;
+    assert_eq!(command(relay.folder.path(), &["pub", &source.url(), "fx/c", "--remove"]).await.0, 0);
+    becomes(&target, "FULL/c", None).await;
+    for name in ["FULL/a", "FULL/b"] {
+        assert_eq!(current(&target, name).await.as_deref(), Some("1"), "{name}");
+    }
+}

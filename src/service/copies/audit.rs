@@ -8,6 +8,7 @@ use super::Copies;
 use crate::connector::Source;
 use crate::demand::Knowledge;
 use crate::service::routes::Topic;
+use crate::service::target::Cue;
 use crate::topic::{Filter, Message, Role};
 
 /// How many values are asked for again at a time. Each round in which none is found doubles that, up to the most.
@@ -59,9 +60,7 @@ impl Copies<'_> {
                 Some(current) if current.is_confirmed && !(current.needs_replay && is_watched) => {
                     current.replay_due &= !is_watched
                 }
-                Some(_) if !is_watched || is_gone(&topic.path) => {
-                    self.dispatch(id, &Message::new(Role::Removal, ""), false)
-                }
+                Some(_) if !is_watched || is_gone(&topic.path) => self.presume_removed(id),
                 _ => {}
             }
         }
@@ -77,6 +76,19 @@ impl Copies<'_> {
             self.remove_leftovers(index, stale.cloned().collect());
         }
         asked
+    }
+
+    fn presume_removed(&mut self, id: usize) {
+        let (topic, cue) = (self.routes.get(id), Cue { has_value: false, is_news: true });
+        topic.current = None;
+        for (route, target) in topic.routes.iter_mut().zip(self.targets.iter_mut()) {
+            if target.plan.outlasts_source() {
+                route.has_copy = false;
+            } else {
+                target.offer(route, &Message::new(Role::Removal, ""), cue, self.turn);
+            }
+        }
+        self.routes.file(id);
     }
 
     /// Takes on the copies that the target has listed, apart from those that stand for something at the source.

@@ -6,8 +6,10 @@ use super::Flow;
 use crate::delivery::{Aside, Backlog, Item};
 use crate::payload::schema::TableId;
 use crate::service::Turn;
+use crate::service::copies::Arrival;
+use crate::service::routes::Topic;
 use crate::service::tables::Tables;
-use crate::topic::Address;
+use crate::topic::{Address, Role};
 
 /// How many held or set-aside messages re-enter in one turn.
 const REENTRIES: usize = 512;
@@ -21,6 +23,14 @@ pub(super) enum Origin {
     Aside(Option<String>, u64),
 }
 
+/// A resent message that a later one has overtaken becomes an event. `None` for a removal, which is then void.
+fn arrival(item: &mut Item, topic: Option<&Topic>) -> Option<Arrival> {
+    if topic.is_none_or(|topic| topic.last_at <= item.at) {
+        return Some(Arrival::Plain);
+    }
+    (std::mem::replace(&mut item.message.role, Role::Event) != Role::Removal).then_some(Arrival::Overtaken)
+}
+
 impl Flow {
     /// Lets held records and resent messages back in. Returns whether any came.
     pub fn reenter(&mut self, cx: &mut Context<'_>, turn: Turn) -> bool {
@@ -28,18 +38,24 @@ impl Flow {
         while self.origins.len() - before < REENTRIES {
             if let Some((table, address, outputs)) = self.tables.as_mut().and_then(|tables| tables.release(turn.now)) {
                 self.origins.push_back((turn.batch, Origin::Held(table)));
-                self.readmit(&address, |flow, id| flow.convert(id, outputs, false, turn));
-            } else if let Some((entry, item)) = self.aside.poll_resend(cx) {
+                self.readmit(&address, |flow, id| flow.convert(id, outputs, Arrival::Plain, turn));
+            } else if let Some((entry, mut item)) = self.aside.poll_resend(cx) {
                 self.origins.push_back((turn.batch, Origin::Aside(None, entry)));
-                self.readmit(&item.address, |flow, id| flow.process(id, &item.message, false, turn));
+                let seen = self.routes.by_path(&item.address.path);
+                if let Some(arrival) = arrival(&mut item, seen) {
+                    self.readmit(&item.address, |flow, id| flow.process(id, &item.message, arrival, turn));
+                }
             } else {
                 break;
             }
         }
         for target in &mut self.targets {
-            if let Some((entry, item)) = target.outlet.aside.poll_resend(cx) {
+            if let Some((entry, mut item)) = target.outlet.aside.poll_resend(cx) {
                 self.origins.push_back((turn.batch, Origin::Aside(Some(target.plan.name.clone()), entry)));
-                target.outlet.backlog.push(Item::new(item.address, item.message, turn.batch, turn.millis));
+                let seen = target.source_of(&item.address.path).and_then(|source| self.routes.by_path(&source));
+                if arrival(&mut item, seen).is_some() {
+                    target.outlet.backlog.push(Item::new(item.address, item.message, turn.batch, turn.millis));
+                }
             }
         }
         self.origins.len() > before

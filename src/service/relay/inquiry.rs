@@ -73,13 +73,7 @@ impl Relay {
         let stand_in = |entry: &Entry, _, reason: String| {
             let concerned = entry.plan.targets.iter().filter(|target| why::concerns(&entry.plan, target, topic));
             let steps = vec![Finding { ok: false, text: reason }];
-            concerned
-                .map(|target| Explanation {
-                    service: entry.plan.name.clone(),
-                    target: target.name.clone(),
-                    steps: steps.clone(),
-                })
-                .collect()
+            concerned.map(|target| why::chain(&entry.plan, target, topic, steps.clone())).collect()
         };
         self.ask(|answer| Command::Why(topic.into(), answer), stand_in).await.concat()
     }
