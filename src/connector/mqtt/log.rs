@@ -1,7 +1,8 @@
 //! Mosquitto's subscriptions, rebuilt from its log lines and checked against its own count of them.
 //!
 //! The log never says how long an MQTT 5 session outlives its connection. So after such a client has gone, its
-//! subscriptions are *doubtful* until the count, or a publish that nobody hears, settles the matter.
+//! subscriptions are *doubtful* until the count, or a publish that nobody hears, settles the matter. Those
+//! that would have messages queued for them stay demand meanwhile.
 
 use std::time::Instant;
 
@@ -34,8 +35,15 @@ enum Session {
 struct Client {
     session: Session,
     offline: bool,
-    /// Each with when it was logged.
-    filters: HashMap<String, Instant>,
+    /// It was offline at the last tally already, so the count of that moment speaks of its session.
+    tallied_offline: bool,
+    filters: HashMap<String, Subscription>,
+}
+
+struct Subscription {
+    logged: Instant,
+    /// Its QoS is above 0, so the broker keeps its messages while the client is away.
+    queues: bool,
 }
 
 impl Client {
@@ -74,17 +82,18 @@ impl<'a> Log<'a> {
     pub fn subscribed(&mut self, line: &str, whole_length: usize) -> bool {
         let separators =
             line.match_indices(' ').filter(|(at, _)| matches!(line.as_bytes()[at + 1..], [b'0'..=b'2', b' ', _, ..]));
-        let readings: Vec<_> = separators.map(|(at, _)| (&line[..at], &line[at + 3..])).collect();
-        let known: Vec<_> = readings.iter().copied().filter(|(id, _)| self.clients.contains_key(*id)).collect();
-        let [(id, filter)] = (if known.is_empty() { readings } else { known })[..] else { return false };
-        self.hold(id, filter, whole_length >= LONGEST_LINE);
+        let readings: Vec<_> =
+            separators.map(|(at, _)| (&line[..at], &line[at + 1..at + 2], &line[at + 3..])).collect();
+        let known: Vec<_> = readings.iter().copied().filter(|(id, ..)| self.clients.contains_key(*id)).collect();
+        let [(id, qos, filter)] = (if known.is_empty() { readings } else { known })[..] else { return false };
+        self.hold(id, filter, qos != "0", whole_length >= LONGEST_LINE);
         true
     }
 
-    pub fn hold(&mut self, id: &str, filter: &str, cut_short: bool) {
+    pub fn hold(&mut self, id: &str, filter: &str, queues: bool, cut_short: bool) {
         let key = key(id, filter);
         let client = self.clients.entry(id.into()).or_default();
-        client.filters.insert(key.into(), Instant::now());
+        client.filters.insert(key.into(), Subscription { logged: Instant::now(), queues });
         if (self.is_subscriber)(id) {
             self.roster.insert((id.into(), key.into()), |_| read_filter(filter, cut_short));
         }
@@ -105,7 +114,8 @@ impl<'a> Log<'a> {
             if clean {
                 self.forget(id);
             }
-            self.clients.entry(id.into()).or_default().offline = false;
+            let client = self.clients.entry(id.into()).or_default();
+            (client.offline, client.tallied_offline) = (false, false);
             return self.reclassify(id, session);
         }
         let Some((before, rest)) = line.split_once("lient ") else { return };
@@ -122,7 +132,8 @@ impl<'a> Log<'a> {
             match client.session {
                 Session::Lasting | Session::ProbablyLasting if !client.filters.is_empty() => {}
                 Session::ProbablyPassing if !client.filters.is_empty() => {
-                    client.filters.keys().for_each(|filter| self.roster.remove(&(id.into(), filter.clone())));
+                    let unqueued = client.filters.iter().filter(|(_, subscription)| !subscription.queues);
+                    unqueued.for_each(|(filter, _)| self.roster.remove(&(id.into(), filter.clone())));
                 }
                 _ => self.forget(id),
             }
@@ -132,12 +143,13 @@ impl<'a> Log<'a> {
     /// Drops the subscriptions that a message with no subscriber has disproved.
     pub fn disprove(&mut self, unheard: &HashMap<std::sync::Arc<str>, Instant>) {
         for (id, client) in self.clients.iter_mut().filter(|_| !unheard.is_empty()) {
-            let disproved = |filter: &String, logged: &mut Instant| match read_filter(filter, false) {
-                filter if filter.as_path().is_some() => {
-                    unheard.get(filter.prefix()).is_some_and(|since| *logged < *since)
-                }
-                filter => unheard.iter().any(|(path, since)| *logged < *since && filter.matches(path)),
-            };
+            let disproved =
+                |filter: &String, Subscription { logged, .. }: &mut Subscription| match read_filter(filter, false) {
+                    filter if filter.as_path().is_some() => {
+                        unheard.get(filter.prefix()).is_some_and(|since| *logged < *since)
+                    }
+                    filter => unheard.iter().any(|(path, since)| *logged < *since && filter.matches(path)),
+                };
             client.filters.extract_if(disproved).for_each(|(filter, _)| self.roster.remove(&(id.clone(), filter)));
         }
     }
@@ -148,7 +160,8 @@ impl<'a> Log<'a> {
         machinery.map(|(_, client)| client.filters.len()).sum()
     }
 
-    pub fn tally(&self) -> Tally {
+    pub fn tally(&mut self) -> Tally {
+        self.clients.values_mut().for_each(|client| client.tallied_offline = client.offline);
         let count = |test: &dyn Fn(&Client) -> bool| {
             self.clients.values().filter(|client| test(client)).map(|client| client.filters.len()).sum()
         };
@@ -167,7 +180,7 @@ impl<'a> Log<'a> {
         let offline: Vec<_> = self
             .clients
             .iter()
-            .filter(|(_, client)| client.offline)
+            .filter(|(_, client)| client.tallied_offline)
             .map(|(id, client)| (id.clone(), client.session))
             .collect();
         for (id, session) in offline {
@@ -236,7 +249,8 @@ pub fn fuzz_log(text: &str) {
         log.noticed(line);
         log.unsubscribed(line);
         log.subscribed(line, line.len() * 20);
-        log.reconcile(line.len() % 5, log.tally());
+        let tally = log.tally();
+        log.reconcile(line.len() % 5, tally);
     }
 }
 
@@ -285,18 +299,38 @@ mod tests {
         }
     }
 
+    fn count(log: &mut Log, count: usize) -> usize {
+        let tally = log.tally();
+        log.reconcile(count, tally)
+    }
+
     #[test]
-    fn the_count_settles_whether_a_departed_session_lives_on() {
-        for (count, expected) in [(0, vec![]), (1, vec![">a"])] {
+    fn the_count_settles_whether_a_departed_session_lives_on_and_what_would_queue_is_held_until_then() {
+        for (counted, expected) in [(0, vec![]), (2, vec![">a", ">b"])] {
             let board = Board::new(String::new());
             let mut log = Log::new(&board, |_| true);
-            assert_eq!(log.reconcile(0, log.tally()), 0);
+            assert_eq!(count(&mut log, 0), 0);
             log.noticed("New client connected from 127.0.0.1:1 as c1 (p5, c1, k60).");
             log.subscribed("c1 1 a", 6);
+            log.subscribed("c1 0 b", 6);
             log.noticed("Client c1 disconnected.");
-            assert_eq!(log.reconcile(count, log.tally()), 0);
+            assert_eq!(held(&board), [">a"]);
+            assert_eq!(count(&mut log, counted), 0);
             assert_eq!(held(&board), expected);
-            assert_eq!(log.reconcile(count + 2, log.tally()), 2);
+            assert_eq!(count(&mut log, counted + 2), 2);
+        }
+    }
+
+    #[test]
+    fn a_count_from_before_a_departure_says_nothing_of_that_session() {
+        for clean in [0, 1] {
+            let board = Board::new(String::new());
+            let mut log = Log::new(&board, |_| true);
+            log.noticed(&format!("New client connected from 127.0.0.1:1 as c1 (p5, c{clean}, k60)."));
+            log.subscribed("c1 1 a", 6);
+            let tally = log.tally();
+            log.noticed("Client c1 disconnected.");
+            assert_eq!((log.reconcile(1, tally), count(&mut log, 1), held(&board)), (0, 0, vec![">a".into()]));
         }
     }
 

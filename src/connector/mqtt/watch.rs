@@ -75,7 +75,7 @@ pub(super) async fn run(dial: Dial, board: &Board) -> Linked<Infallible> {
                 Incoming::Publish(publish) => watcher.read(&publish),
                 Incoming::Other(packet) if matches!(*packet, Packet::UnsubAck(_)) => {
                     // The relay's own older subscriptions are in the count, and will not be logged again.
-                    Holdings::visit(peer, |id, filter| watcher.log.hold(id, filter, false));
+                    Holdings::visit(peer, |id, filter| watcher.log.hold(id, filter, true, false));
                     watcher.due = Some(Instant::now() + if watcher.has_passed() { Duration::ZERO } else { GRACE * 4 });
                 }
                 Incoming::Other(_) => watcher.log.disprove(&board.take_unheard()),
