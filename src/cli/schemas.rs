@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use serde_json::json;
 
-use super::{Outcome, load, print_table, printable};
+use super::{Outcome, load, print_table};
 use crate::payload::schema::{Cache, Instance, TableId, archive};
 
 #[derive(clap::Args)]
@@ -75,14 +75,19 @@ pub(super) async fn run(options: Options) -> Outcome {
             rows.extend(tables.into_iter().map(|id| (id, "imported".into())));
         }
         Action::Fetch { tables } | Action::Diff { tables } => {
+            // An instance that refuses the login, or limits requests, is asked only once.
+            let mut refusals = BTreeMap::<String, String>::new();
             for id in scope.tables(tables)? {
-                let instance = Instance::named(&scope.instances, id.instance())?;
-                let outcome = match instance.fetch(&id).await {
-                    Err(error) if error.pause.is_some() => {
-                        failure = Some(printable(&error.to_string()));
-                        break;
-                    }
-                    Err(error) => Err((error.to_string(), "some tables could not be fetched")),
+                let fetched = match (refusals.get(id.instance()), Instance::named(&scope.instances, id.instance())) {
+                    (Some(cause), _) => Err(cause.clone()),
+                    (None, Err(cause)) => Err(cause),
+                    (None, Ok(instance)) => instance.fetch(&id).await.map_err(|error| {
+                        refusals.extend(error.pause.map(|_| (id.instance().into(), error.to_string())));
+                        error.to_string()
+                    }),
+                };
+                let outcome = match fetched {
+                    Err(cause) => Err((cause, "some tables could not be fetched")),
                     Ok((table, bytes)) if matches!(options.action, Action::Fetch { .. }) => {
                         scope.cache.save(&id, &bytes).map_err(|error| error.to_string())?;
                         Ok(format!("fetched {} columns", table.column_count()))

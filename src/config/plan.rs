@@ -138,8 +138,7 @@ impl TargetPlan {
     /// Whether copies stay when their value is merely found missing, as it is after a source has restarted empty. On
     /// demand most removals can only be found in that way, so there only a history is worth a stale value.
     pub fn outlasts_source(&self) -> bool {
-        self.properties.persistence == Persistence::Full
-            && (self.on_demand.is_none() || self.properties.time_series.is_some())
+        self.properties.is_archive() || (self.properties.persistence == Persistence::Full && self.on_demand.is_none())
     }
 
     pub fn label(&self) -> String {

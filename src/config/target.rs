@@ -112,7 +112,7 @@ impl Reader<'_> {
         if rules.whole_branch().is_empty() {
             self.findings.error(
                 &place.at("sourceTopicBranch"),
-                "nothing in this branch can land in the trigger branch; check both, and the mapping",
+                "no demand in the trigger branch leads into this branch; check both, and that it has every level that the mapping drops",
             );
         }
         Some(Some(rules))

@@ -73,7 +73,8 @@ impl Aside {
         }
     }
 
-    pub fn add(&mut self, item: &Item, reason: String) {
+    /// Returns the entry's id, which is never 0.
+    pub fn add(&mut self, item: &Item, reason: String) -> u64 {
         warn!("set aside a message on `{}`: {reason}", item.address.path);
         let mut body = Vec::new();
         spool::encode(item, &mut body);
@@ -90,14 +91,15 @@ impl Aside {
             warn!("more than {MAX_MESSAGES} messages or {} MiB are set aside; discarding the oldest", MAX_BYTES >> 20);
             self.discard(oldest);
         }
+        self.next - 1
     }
 
-    /// Discards the topic's latest entry if it is this very message, so that a value which the source sends at each
-    /// connect is kept once.
+    /// Discards an entry that is this very message, so that a value which the source sends at each connect is kept once.
     pub fn discard_twin(&mut self, item: &Item) {
-        let latest =
-            self.kept.values().rfind(|header| header.notes.first().is_some_and(|path| *path == *item.address.path));
-        if let Some(twin) = latest.filter(|header| header.notes.get(2) == Some(&fingerprint(item))) {
+        let own = fingerprint(item);
+        let is_twin =
+            |notes: &[String]| matches!(notes, [path, _, other] if *other == own && *path == *item.address.path);
+        if let Some(twin) = self.kept.values().rfind(|header| is_twin(&header.notes)) {
             self.discard(twin.key);
         }
     }

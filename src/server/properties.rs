@@ -29,6 +29,13 @@ pub struct Properties {
     pub yields: bool,
 }
 
+impl Properties {
+    /// A history that is kept for good, and so may outlast its topic at the source.
+    pub fn is_archive(&self) -> bool {
+        self.persistence == Persistence::Full && self.time_series.is_some()
+    }
+}
+
 /// The events that a time series keeps: those that satisfy both bounds, and always the latest.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]

@@ -212,11 +212,9 @@ impl State {
             // Its relay would not know, and later subscribers would wait for a value that the source has long had.
             Role::Removal
                 if owner.is_none()
-                    && self
-                        .topics
-                        .by_path
-                        .get(path)
-                        .is_some_and(|topic| topic.owner.is_some() && topic.properties.yields) =>
+                    && self.topics.by_path.get(path).is_some_and(|topic| {
+                        topic.owner.is_some() && topic.properties.yields && !topic.properties.is_archive()
+                    }) =>
             {
                 return Err(Failure::new("forbidden", "a relay keeps this topic on demand; remove it at the source"));
             }

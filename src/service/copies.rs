@@ -13,7 +13,7 @@ use super::target::{Cue, Target};
 use crate::demand::Subscriptions;
 use crate::topic::{Filter, Message, Pattern, Role};
 
-const CURRENT: Cue = Cue { has_value: true, is_news: false };
+const CURRENT: Cue = Cue { has_value: true, is_news: false, is_settled: true };
 
 /// How a message has reached the service.
 #[derive(Clone, Copy, PartialEq)]
@@ -21,7 +21,7 @@ pub(super) enum Arrival {
     Plain,
     /// The source kept it from before the present subscription.
     Queued,
-    /// It is being sent again after a later one on its topic, so it must not become the current value.
+    /// It is being sent again, and may not be the latest on its topic. So it must not become the current value.
     Overtaken,
 }
 
@@ -38,6 +38,7 @@ impl Copies<'_> {
     /// Offers a message to every target.
     pub fn dispatch(&mut self, id: usize, message: &Message, arrival: Arrival) {
         let (topic, queued) = (self.routes.get(id), arrival == Arrival::Queued);
+        topic.last_aside.take_if(|_| arrival != Arrival::Overtaken);
         let mut is_replay = false;
         match message.role {
             Role::Value | Role::Restore | Role::Replay | Role::Latest => {
@@ -61,7 +62,7 @@ impl Copies<'_> {
             Role::Event => {}
         }
         let has_value = topic.current.is_some() || arrival == Arrival::Overtaken;
-        let cue = Cue { has_value, is_news: queued || !self.replaying };
+        let cue = Cue { has_value, is_news: queued || !self.replaying, is_settled: !queued && !self.replaying };
         for (route, target) in topic.routes.iter_mut().zip(self.targets.iter_mut()) {
             if is_replay && route.has_copy {
                 target.outlet.backlog.pass_over(None)

@@ -3,6 +3,7 @@
 mod origins;
 
 use std::collections::VecDeque;
+use std::num::NonZeroU64;
 use std::sync::Arc;
 use std::task::Context;
 use std::time::{Duration, Instant};
@@ -368,7 +369,7 @@ impl Flow {
                 "it is larger than the source's `maximumMessageSize` of {} bytes",
                 self.plan.source.max_message_bytes
             );
-            self.set_aside(id, message.clone(), DropReason::TooLarge, reason, turn);
+            self.set_aside(id, message.clone(), (DropReason::TooLarge, reason), Arrival::Plain, turn);
         } else {
             self.process(id, message, if is_stray { Arrival::Queued } else { Arrival::Plain }, turn);
         }
@@ -401,12 +402,21 @@ impl Flow {
         for output in outputs {
             match output.and_then(|message| self.plan.typing.apply(&message).map_err(|reason| (message, reason))) {
                 Ok(message) => self.copies(turn).dispatch(id, &message, arrival),
-                Err((message, reason)) => self.set_aside(id, message, DropReason::InvalidPayload, reason, turn),
+                Err((message, reason)) => {
+                    self.set_aside(id, message, (DropReason::InvalidPayload, reason), arrival, turn)
+                }
             }
         }
     }
 
-    fn set_aside(&mut self, id: usize, message: Message, kind: DropReason, reason: String, turn: Turn) {
+    fn set_aside(
+        &mut self,
+        id: usize,
+        message: Message,
+        (kind, reason): (DropReason, String),
+        arrival: Arrival,
+        turn: Turn,
+    ) {
         let topic = self.routes.get(id);
         for (route, target) in topic.routes.iter().zip(&mut self.targets) {
             target.outlet.backlog.pass_over(route.wanted.then_some(kind));
@@ -416,6 +426,9 @@ impl Flow {
         if self.replaying && item.message.role != Role::Event {
             self.aside.discard_twin(&item);
         }
-        self.aside.add(&item, reason);
+        let entry = self.aside.add(&item, reason);
+        if arrival != Arrival::Overtaken {
+            topic.last_aside = NonZeroU64::new(entry);
+        }
     }
 }

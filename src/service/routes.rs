@@ -2,6 +2,7 @@
 //!
 //! A topic with a current value or a copy is *kept*. The others are only a cache, which is emptied when it is full.
 
+use std::num::NonZeroU64;
 use std::sync::Arc;
 
 use foldhash::HashMap;
@@ -23,7 +24,9 @@ pub(super) struct Topic {
     pub current: Option<Box<Current>>,
     /// When its last message arrived, in milliseconds since 1970.
     pub last_at: u64,
-    /// That message had crossed this relay before.
+    /// The service's set-aside entry that holds its latest message, if one does.
+    pub last_aside: Option<NonZeroU64>,
+    /// Its last message had crossed this relay before.
     pub was_echo: bool,
     /// So had its current value, which is therefore another service's to look after.
     pub holds_echo: bool,
@@ -112,6 +115,7 @@ impl Routes {
             routes,
             current: None,
             last_at: 0,
+            last_aside: None,
             was_echo: false,
             holds_echo: false,
             generation: 0,

@@ -31,6 +31,8 @@ pub(super) struct Cue {
     pub has_value: bool,
     /// It is certainly no repeat of a value from before this run.
     pub is_news: bool,
+    /// No current value is still on its way from the source.
+    pub is_settled: bool,
 }
 
 pub(super) struct Target {
@@ -197,7 +199,7 @@ impl Target {
 
     /// Whether an equal copy on the target shows that a topic's first value has been delivered before.
     fn may_hold_already(&self) -> bool {
-        self.inverse.is_some() && (self.plan.on_demand.is_none() || self.removes_copies())
+        self.inverse.is_some()
     }
 
     pub fn observer(&self) -> Option<Arc<Observer>> {
@@ -223,7 +225,11 @@ impl Target {
                 return self.outlet.backlog.pass_over(None);
             }
             // An empty event must not erase a retained value.
-            Role::Event if !cue.has_value && !message.payload.is_empty() => self.events_become,
+            Role::Event if !cue.has_value && !message.payload.is_empty() => match self.events_become {
+                // A mere stand-in would never replace a copy that has outlasted its value.
+                Role::Latest if cue.is_settled && self.plan.outlasts_source() => Role::Value,
+                role => role,
+            },
             Role::Value | Role::Restore if !retains => Role::Event,
             Role::Value if !route.has_copy && !cue.is_news && self.may_hold_already() => Role::Replay,
             role => role,

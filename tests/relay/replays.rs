@@ -254,3 +254,29 @@ async fn a_full_copy_outlasts_a_source_that_restarts_empty_but_not_a_removal() {
         assert_eq!(current(&target, name).await.as_deref(), Some("1"), "{name}");
     }
 }
+
+#[tokio::test]
+async fn a_full_series_gains_nothing_from_new_demand_and_goes_on_after_its_source_has_lost_the_value() {
+    let (source, target) = (Broker::start(Kind::Mqtt).await, Broker::start(Kind::Relay).await);
+    let mut config = bridge(source.config(), target.config(), on_demand("fx"));
+    config["services"][0]["config"]["framework"] =
+        json!({"topicProperties": {"persistencePolicy": "FULL", "timeSeries": true}});
+    let (relay, mut publisher) = (Relay::ready(config).await, source.client().await);
+    let mut asker = Ws::connect(&target.url()).await.unwrap();
+    publisher.retain("fx/a", "1").await;
+    for round in 1..=2 {
+        let client = target.subscriber("fx/a").await;
+        delivered(&relay, round).await;
+        drop(client);
+        relay.reports("it has let go", |service| service["subscriptionCount"] == 0).await;
+    }
+    assert_eq!(asker.call(json!({"op": "fetch", "selector": "fx/a"})).await.len(), 2, "one event and the answer");
+    publisher.retain("fx/a", "").await;
+    let _client = target.subscriber("fx/a").await;
+    let publish_and_look = async || {
+        publisher.publish("fx/a", "2").await;
+        current(&target, "fx/a").await
+    };
+    until("events are kept again", publish_and_look, |value| value.as_deref() == Some("2")).await;
+    assert_eq!(asker.call(json!({"op": "remove", "path": "fx/a"})).await[0]["op"], "ok");
+}

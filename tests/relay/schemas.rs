@@ -278,6 +278,9 @@ async fn schemas_are_fetched_compared_and_carried_in_a_zip() {
     run("schemas import all.zip --directory site").await;
     assert_eq!(run("schemas list --directory site").await.1, "acme/w  2 columns\n");
 
+    let other = run("schemas import all.zip --directory site --instance other").await;
+    assert!(other.0 == 1 && other.2.contains("no `.xml` file for `other`"), "{other:?}");
+
     let pack = |name: &str, content: &str| {
         let mut zip = zip::ZipWriter::new(std::fs::File::create(relay.path("in.zip")).unwrap());
         zip.start_file(name, zip::write::SimpleFileOptions::default()).unwrap();
@@ -317,4 +320,30 @@ async fn a_stream_two_relays_on_keeps_equal_records_of_one_message_and_discards_
     assert_eq!(stream.cached_info().state.messages, 2);
     let second = stream.get_raw_message(2).await.unwrap();
     assert_eq!(second.headers.get("Topic-Relay-Record").unwrap().as_str(), "2");
+}
+
+#[tokio::test]
+async fn only_the_latest_record_of_a_topic_becomes_its_value_when_resent() {
+    let (source, target) = (Broker::start(Kind::Nats).await, Broker::start(Kind::Relay).await);
+    let mut relay =
+        Instance::start(String::new()).await.relay(&source, &target, json!({"useCache": true, "instances": null}));
+    put(&relay, "w", &schema("w", "n:integer"));
+    relay.launch().await;
+    relay.is_ready().await;
+    let mut publisher = source.client().await;
+    publisher.publish("records/w/overtaken", r#"[{"n":"1.5"},{"n":"2"}]"#).await;
+    publisher.publish("records/w/latest", r#"[{"n":"1"},{"n":"2.5"},{"n":"3.5"}]"#).await;
+    relay.reports("three are set aside", |service| service["setAside"] == 3).await;
+    let resend = async || {
+        relay.ask(&["set-aside", "resend", "s"]).await;
+        relay.services().await.remove(0)
+    };
+    assert_eq!(relay.ask(&["set-aside", "resend", "s"]).await, "sending 3 message(s) again\n");
+    relay.reports("they have failed again", |service| service["setAside"] == 3).await;
+    put(&relay, "w", &schema("w", "n:decimal"));
+    let is_done = |service: &Value| service["targets"][0]["delivered"] == 5;
+    until("the new schema has taken them", resend, is_done).await;
+    for (name, value) in [("overtaken", r#"{"n":2}"#), ("latest", r#"{"n":3.5}"#)] {
+        assert_eq!(crate::values::current(&target, &format!("records/w/{name}")).await.as_deref(), Some(value));
+    }
 }

@@ -32,7 +32,7 @@ pub fn export(cache: &Cache, tables: &[TableId], path: &Path) -> Result<(), Stri
 }
 
 /// Saves nothing unless every schema is good. Entry names never become paths: a table is named by its root element,
-/// and its instance by `instance`, else by the schema folder it is in, else by `fallback`.
+/// and its instance by the schema folder it is in, else by `instance` or `fallback`. With `instance`, others are left out.
 pub fn import(
     cache: &Cache,
     path: &Path,
@@ -68,6 +68,10 @@ fn read(path: &Path, instance: Option<&str>, fallback: Option<&str>) -> Result<B
         {
             continue;
         }
+        let folder = name.split('/').find_map(|folder| folder.strip_suffix(FOLDER_SUFFIX));
+        if folder.zip(instance).is_some_and(|(folder, only)| folder != only) {
+            continue;
+        }
         let in_entry = |cause: String| format!("entry `{}`: {cause}", name.escape_debug());
         let bytes = read_bounded(entry).map_err(|error| in_entry(error.to_string()))?;
         total += bytes.len();
@@ -75,7 +79,7 @@ fn read(path: &Path, instance: Option<&str>, fallback: Option<&str>) -> Result<B
             return Err(too_large());
         }
         let table = Table::parse(&bytes).map_err(in_entry)?;
-        let instance = instance.or(name.split('/').find_map(|folder| folder.strip_suffix(FOLDER_SUFFIX))).or(fallback);
+        let instance = folder.or(instance).or(fallback);
         let instance =
             instance.ok_or_else(|| in_entry("it is in no instance's folder, so name one with --instance".into()))?;
         let id = TableId::new(instance, &table.name).map_err(in_entry)?;
@@ -84,5 +88,6 @@ fn read(path: &Path, instance: Option<&str>, fallback: Option<&str>) -> Result<B
         }
         schemas.insert(id, bytes);
     }
-    if schemas.is_empty() { Err("it holds no `.xml` file".into()) } else { Ok(schemas) }
+    let whose = instance.map(|only| format!(" for `{only}`")).unwrap_or_default();
+    if schemas.is_empty() { Err(format!("it holds no `.xml` file{whose}")) } else { Ok(schemas) }
 }

@@ -7,7 +7,6 @@ use crate::delivery::{Aside, Backlog, Item};
 use crate::payload::schema::TableId;
 use crate::service::Turn;
 use crate::service::copies::Arrival;
-use crate::service::routes::Topic;
 use crate::service::tables::Tables;
 use crate::topic::{Address, Role};
 
@@ -23,9 +22,9 @@ pub(super) enum Origin {
     Aside(Option<String>, u64),
 }
 
-/// A resent message that a later one has overtaken becomes an event. `None` for a removal, which is then void.
-fn arrival(item: &mut Item, topic: Option<&Topic>) -> Option<Arrival> {
-    if topic.is_none_or(|topic| topic.last_at <= item.at) {
+/// A resent message that is not known to be its topic's latest becomes an event. `None` for a removal, which is then void.
+fn arrival(item: &mut Item, is_latest: bool) -> Option<Arrival> {
+    if is_latest {
         return Some(Arrival::Plain);
     }
     (std::mem::replace(&mut item.message.role, Role::Event) != Role::Removal).then_some(Arrival::Overtaken)
@@ -41,8 +40,8 @@ impl Flow {
                 self.readmit(&address, |flow, id| flow.convert(id, outputs, Arrival::Plain, turn));
             } else if let Some((entry, mut item)) = self.aside.poll_resend(cx) {
                 self.origins.push_back((turn.batch, Origin::Aside(None, entry)));
-                let seen = self.routes.by_path(&item.address.path);
-                if let Some(arrival) = arrival(&mut item, seen) {
+                let latest = self.routes.by_path(&item.address.path).and_then(|topic| topic.last_aside);
+                if let Some(arrival) = arrival(&mut item, latest.is_some_and(|latest| latest.get() == entry)) {
                     self.readmit(&item.address, |flow, id| flow.process(id, &item.message, arrival, turn));
                 }
             } else {
@@ -53,7 +52,13 @@ impl Flow {
             if let Some((entry, mut item)) = target.outlet.aside.poll_resend(cx) {
                 self.origins.push_back((turn.batch, Origin::Aside(Some(target.plan.name.clone()), entry)));
                 let seen = target.source_of(&item.address.path).and_then(|source| self.routes.by_path(&source));
-                if arrival(&mut item, seen).is_some() {
+                let is_latest = seen.is_some_and(|topic| match &topic.current {
+                    Some(current) => {
+                        item.message.role != Role::Removal && current.message.payload == item.message.payload
+                    }
+                    None => topic.last_at == item.at,
+                });
+                if arrival(&mut item, is_latest).is_some() {
                     target.outlet.backlog.push(Item::new(item.address, item.message, turn.batch, turn.millis));
                 }
             }
