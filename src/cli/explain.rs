@@ -63,8 +63,8 @@ fn named(path: &str, server: &Endpoint) -> Result<String, String> {
 }
 
 fn answer<'a>(service: &'a ServicePlan, target: &'a TargetPlan, topic: &str, asked: &[Pattern]) -> Answer<'a> {
-    let in_scope =
-        service.scope(target).iter().any(|all| all.matches(topic) && Pattern::from(all.clone()).may_cross(topic));
+    let in_scope = service.reads_everything()
+        || service.scope(target).iter().any(|all| all.matches(topic) && Pattern::from(all.clone()).may_cross(topic));
     let landing = || {
         if !in_scope || service.selector.as_ref().is_some_and(|selector| !selector.matches(topic)) {
             return Err(format!("`{topic}` is not read by this service"));

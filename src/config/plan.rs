@@ -102,6 +102,11 @@ impl ServicePlan {
             == (&other.source, &other.reading, &other.selector, &other.schema, &other.typing)
     }
 
+    /// Whether it takes all of a queue or a stream.
+    pub fn reads_everything(&self) -> bool {
+        self.selector.is_none() && matches!(self.reading, Reading::Queue(_) | Reading::Stream(..))
+    }
+
     pub fn uses_embedded(&self) -> bool {
         self.source.is_embedded() || self.targets.iter().any(|target| target.endpoint.is_embedded())
     }
@@ -109,7 +114,7 @@ impl ServicePlan {
     pub fn source_label(&self) -> String {
         match &self.reading {
             Reading::Queue(queue) => format!("{}, queue {queue}", self.source),
-            Reading::Stream(stream) => format!("{}, stream {stream}", self.source),
+            Reading::Stream(stream, _) => format!("{}, stream {stream}", self.source),
             _ => self.source.to_string(),
         }
     }
@@ -118,7 +123,7 @@ impl ServicePlan {
     pub fn guarantee(&self, target: &TargetPlan) -> String {
         let (source, sink) = (self.source.kind.capabilities(), target.endpoint.kind.capabilities());
         let redelivered =
-            if matches!(self.reading, Reading::Stream(_)) { Some("every message") } else { source.redelivers };
+            if matches!(self.reading, Reading::Stream(..)) { Some("every message") } else { source.redelivers };
         let promise = match redelivered {
             _ if target.limits.skip_to_newest => "newest value only: a target that is behind skips updates".into(),
             _ if target.limits.when_full == crate::delivery::WhenFull::DropOldest => {

@@ -219,7 +219,7 @@ impl Reader<'_> {
                 if !stream.is_empty()
                     && !stream.contains(|c: char| ".*>/\\".contains(c) || c.is_whitespace() || c.is_control()) =>
             {
-                ("sourceStream", Ok(Reading::Stream(stream)))
+                ("sourceStream", Ok(Reading::Stream(stream, self.selector.clone())))
             }
             (None, Some(_)) => ("sourceStream", Err("write a stream's name, which has no spaces, dots or wildcards")),
             (Some(_), Some(_)) => ("sourceStream", Err("give either `sourceQueue` or `sourceStream`, not both")),

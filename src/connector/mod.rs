@@ -31,7 +31,7 @@ use url::Url;
 
 use crate::demand::{Step, Tag};
 use crate::server::Properties;
-use crate::topic::{Address, Filter, Message, Naming, Pattern};
+use crate::topic::{Address, Filter, Message, Naming, Pattern, Selector};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Kind {
@@ -109,6 +109,14 @@ impl LinkError {
         Self::Refused(format!("the login was refused; check {LOGIN_KEYS}"))
     }
 
+    /// For a link that fails before the server's first word, as it does when only one side speaks TLS.
+    fn at_greeting(self) -> Self {
+        match self {
+            Self::Down(text) => Self::Down(format!("{text}; if this lasts, check that the URL's scheme fits the port")),
+            other => other,
+        }
+    }
+
     fn about(mut self, subject: &str) -> Self {
         let (Self::Down(text) | Self::Refused(text) | Self::Poisoned(text)) = &mut self;
         *text = format!("{subject}: {text}");
@@ -158,7 +166,8 @@ pub enum Reading {
     /// Subscriptions that the server keeps, with their unacknowledged messages, while the relay is away.
     Durable,
     Queue(String),
-    Stream(String),
+    /// With the selector, if the service passes on only a part of it.
+    Stream(String, Option<Selector>),
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]

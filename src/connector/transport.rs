@@ -47,7 +47,8 @@ pub(super) async fn secure(dial: &Dial, stream: Box<dyn Stream>) -> Linked<Box<d
     }
     let config = dial.endpoint.tls.client().map_err(LinkError::Refused)?;
     let name = ServerName::try_from(host(dial).to_owned()).map_err(|error| LinkError::Refused(error.to_string()))?;
-    Ok(Box::new(in_time(dial, TlsConnector::from(Arc::new(config)).connect(name, stream)).await??))
+    let secured = in_time(dial, TlsConnector::from(Arc::new(config)).connect(name, stream)).await;
+    Ok(Box::new(secured.and_then(|stream| Ok(stream?)).map_err(LinkError::at_greeting)?))
 }
 
 pub(super) async fn open(dial: &Dial) -> Linked<(Box<dyn Stream>, SocketAddr)> {

@@ -29,6 +29,7 @@ pub(super) struct Wire {
     /// How reading ended. It is reported only once what came before it has been decoded.
     ended: Option<LinkError>,
     write_failed: bool,
+    has_heard: bool,
 }
 
 impl Wire {
@@ -42,6 +43,7 @@ impl Wire {
             read_size: 2 * MIN_READ_BYTES,
             ended: None,
             write_failed: false,
+            has_heard: false,
         }
     }
 
@@ -59,7 +61,7 @@ impl Wire {
 
     /// Reads what has arrived. Returns whether to call again without waiting.
     pub fn fill(&mut self, cx: &mut Context<'_>) -> Linked<bool> {
-        self.ended.take().map_or(Ok(()), Err)?;
+        self.ended.take().map_or(Ok(()), |error| Err(if self.has_heard { error } else { error.at_greeting() }))?;
         if self.input.len() > MAX_FRAME_BYTES {
             return Err(LinkError::Down("the server sent an oversized frame".into()));
         }
@@ -81,6 +83,7 @@ impl Wire {
             break true;
         };
         self.pulse.moved(self.input.len() - before);
+        self.has_heard |= !self.input.is_empty();
         Ok(more)
     }
 

@@ -48,7 +48,8 @@ pub struct Aside {
     obsolete: Vec<u64>,
     /// The write in flight, and how much of `unsaved` and `obsolete` it holds.
     writing: Option<(Reply<()>, usize, usize)>,
-    failed_at: u64,
+    /// When the last write failed, and why.
+    failure: Option<(u64, String)>,
     to_resend: VecDeque<u64>,
     reading: Option<Reply<Option<Bytes>>>,
 }
@@ -64,7 +65,7 @@ impl Aside {
             unsaved_bytes: 0,
             obsolete: Vec::new(),
             writing: None,
-            failed_at: 0,
+            failure: None,
             to_resend: VecDeque::new(),
             reading: None,
             store,
@@ -104,6 +105,16 @@ impl Aside {
         }
     }
 
+    /// Whether the item could be added without discarding another.
+    pub fn has_room(&self, item: &Item) -> bool {
+        self.kept.is_empty() || (self.kept.len() < MAX_MESSAGES && self.bytes + item.weight() as u64 <= MAX_BYTES)
+    }
+
+    /// Why the last write failed, if it did.
+    pub fn failure(&self) -> Option<&str> {
+        self.failure.as_ref().map(|(_, cause)| cause.as_str())
+    }
+
     pub fn count(&self) -> usize {
         self.kept.len()
     }
@@ -136,13 +147,16 @@ impl Aside {
     }
 
     pub fn is_at_rest(&self) -> bool {
-        self.failed_at != 0 || (self.unsaved.is_empty() && self.obsolete.is_empty())
+        self.failure.is_some() || (self.unsaved.is_empty() && self.obsolete.is_empty())
     }
 
     /// Saves what has changed. Returns whether a write ended.
     pub fn poll(&mut self, cx: &mut Context<'_>, now: u64) -> bool {
         let changed = !self.unsaved.is_empty() || !self.obsolete.is_empty();
-        if self.writing.is_none() && changed && now.abs_diff(self.failed_at) >= RETRY_MS {
+        if self.writing.is_none()
+            && changed
+            && self.failure.as_ref().is_none_or(|(at, _)| now.abs_diff(*at) >= RETRY_MS)
+        {
             let obsolete: foldhash::HashSet<_> = self.obsolete.iter().collect();
             let wanted = self.unsaved.iter().filter(|(_, header, _)| !obsolete.contains(&header.key));
             let put = wanted.map(|(_, header, body)| (header.clone(), body.clone())).collect();
@@ -152,7 +166,7 @@ impl Aside {
         }
         let Some((reply, saved, deleted)) = &mut self.writing else { return false };
         let Poll::Ready(outcome) = reply.poll_unpin(cx) else { return false };
-        self.failed_at = if outcome.is_ok() { 0 } else { now };
+        self.failure = outcome.clone().err().map(|cause| (now, cause));
         match outcome {
             Ok(()) => {
                 self.unsaved_bytes -= self.unsaved.drain(..*saved).map(|(_, header, _)| header.bytes).sum::<u64>();

@@ -58,12 +58,18 @@ pub struct Demand {
     wanted: Index<Wanted>,
     knowledge: Knowledge,
     crowded: bool,
+    takes_system_names: bool,
     changes: Changes,
 }
 
 impl Demand {
     pub fn on_demand(rules: OnDemand) -> Self {
         Self { rules: Some(rules), ..Self::default() }
+    }
+
+    /// Every path, system names included.
+    pub fn everything() -> Self {
+        Self { takes_system_names: true, ..Self::always(&"?.*//".parse().expect("this selector is valid")) }
     }
 
     pub fn always(selector: &Selector) -> Self {
@@ -132,7 +138,7 @@ impl Demand {
         };
         self.wanted.matching(source).any(|(pattern, wanted)| {
             (wanted.unchecked > 0 || wanted.checks.iter().any(|check| check.matches(checked_path)))
-                && pattern.may_cross(source)
+                && (self.takes_system_names || pattern.may_cross(source))
         })
     }
 

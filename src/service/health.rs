@@ -5,6 +5,7 @@ use super::report::{SAMPLE, sample};
 use super::tables::Tables;
 use super::target::Target;
 use super::{ServiceReport, State};
+use crate::delivery::Aside;
 use crate::demand::Knowledge;
 use crate::topic::unix_millis;
 
@@ -16,7 +17,12 @@ pub(super) fn target_trouble(target: &Target) -> Option<String> {
             .or(target.holds_up_source())
             .map(|cause| format!("blocked by target `{}`: {cause}", target.plan.name))
     };
-    target.outlet.link.trouble().or_else(blocked)
+    let in_context = |trouble: String| match (target.holds_up_source(), &*target.plan.name) {
+        (Some(cause), name) => format!("{trouble}; blocked by target `{name}`: {cause}"),
+        (None, "default") => trouble,
+        (None, name) => format!("{trouble} (member `{name}`)"),
+    };
+    target.outlet.link.trouble().map(in_context).or_else(blocked)
 }
 
 pub(super) fn demand_trouble(target: &Target) -> Option<String> {
@@ -61,6 +67,10 @@ pub(super) fn report(flow: &Flow) -> ServiceReport {
     report
         .reasons
         .extend(flow.targets.iter().filter_map(|target| target.outlet.backlog.disk_failure().map(String::from)));
+    let asides = flow.targets.iter().map(|target| &target.outlet.aside).chain([&flow.aside]);
+    report
+        .reasons
+        .extend(asides.filter_map(Aside::failure).take(1).map(|cause| format!("cannot set messages aside: {cause}")));
     report.state = match () {
         () if is_down => State::Down,
         () if !report.reasons.is_empty() => State::Degraded,

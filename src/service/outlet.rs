@@ -10,17 +10,19 @@ use tracing::warn;
 
 use super::queues;
 use super::{Link, Shared, Turn};
-use crate::config::TargetPlan;
+use crate::config::{ServicePlan, TargetPlan};
 use crate::connector::{Board, LinkError, Linked, Refusal, Sink, SinkEvent, Writing};
 use crate::delivery::{Aside, Backlog, DropReason, Item, Setback, Throttle};
 use crate::net::pace;
-use crate::topic::Role;
+use crate::topic::{Role, path};
 
 /// When no acknowledgement waits for them, confirmations are asked for no more often than this.
 const FENCE_INTERVAL: Duration = Duration::from_millis(20);
 
 /// After this long without a confirmation nothing more is sent, since it might overtake what has gone missing.
 const STALL: Duration = Duration::from_secs(1);
+
+const SYSTEM_NAME: &str = "its name is of the kind that servers keep for themselves; map it below a level of your own";
 
 /// What the rest of the target needs to hear of.
 #[derive(Default)]
@@ -41,6 +43,8 @@ pub(super) struct Outlet {
     plan: Arc<TargetPlan>,
     label: String,
     writing: Writing,
+    /// System names can come although no selector spells them out.
+    guards_system: bool,
     events: Vec<SinkEvent>,
     denied: Vec<(Bytes, String)>,
     throttle: Throttle,
@@ -55,7 +59,8 @@ pub(super) struct Outlet {
 }
 
 impl Outlet {
-    pub async fn open(shared: &Shared, service: &str, plan: Arc<TargetPlan>, writing: Writing) -> Self {
+    pub async fn open(shared: &Shared, service: &ServicePlan, plan: Arc<TargetPlan>, writing: Writing) -> Self {
+        let (guards_system, service) = (service.reads_everything() && plan.queue.is_none(), &service.name);
         let label = format!("{service}/{}", plan.name);
         let (naming, store) = (plan.endpoint.naming(), &shared.store);
         let backlog =
@@ -78,6 +83,7 @@ impl Outlet {
             plan,
             label,
             writing,
+            guards_system,
         }
     }
 
@@ -161,6 +167,9 @@ impl Outlet {
                     continue;
                 }
                 () if item.address.name.is_empty() => Err(Refusal::InvalidName),
+                () if self.guards_system && path::is_system(&item.address.path) => {
+                    Err(Refusal::Permanent(SYSTEM_NAME.into()))
+                }
                 () if item.message.payload.len() > limit => Err(Refusal::TooLarge { limit }),
                 () => sink.write(&item.address, &item.message),
             };
@@ -231,14 +240,15 @@ impl Outlet {
         let is_away = matches!(refusal, Refusal::Unavailable(_));
         let is_spent = self.plan.retries == 0 || (item.refusals >= self.plan.retries && !self.throttle.is_crowded());
         let (kind, reason) = match refusal {
-            Refusal::Temporary(reason) if is_spent => (DropReason::Refused, reason),
+            // One that may yet be taken waits in the backlog sooner than push another out.
+            Refusal::Temporary(reason) if is_spent && self.aside.has_room(&item) => (DropReason::Refused, reason),
             Refusal::Temporary(reason) | Refusal::Unavailable(reason) => {
                 let (was_paused, waiting) = (!self.throttle.allows(0), self.backlog.pending() + 1);
                 let setback = self.throttle.refused(is_away, &reason, waiting, turn.now);
                 if !was_paused {
                     warn!("{}: {reason}; trying again", self.label);
                 }
-                item.refusals += u32::from(setback == Setback::Refusing && !is_away);
+                item.refusals = item.refusals.saturating_add(u32::from(setback == Setback::Refusing && !is_away));
                 self.refused_values.extend((item.message.role != Role::Event).then(|| item.address.path.clone()));
                 return self.backlog.retry(item);
             }

@@ -77,11 +77,11 @@ impl Target {
         let multiplies = !plan.mapping.is_identity() || service.schema.is_some();
         let writing =
             Writing { queue: plan.queue.clone(), properties: plan.properties, image, lists_leftovers, multiplies };
-        let everything = || "#?.*//////?\\$.*//".parse().expect("this selector is valid");
-        let demand = plan
-            .on_demand
-            .clone()
-            .map_or_else(|| Demand::always(&service.selector.clone().unwrap_or_else(everything)), Demand::on_demand);
+
+        let demand = plan.on_demand.clone().map_or_else(
+            || service.selector.as_ref().map_or_else(Demand::everything, Demand::always),
+            Demand::on_demand,
+        );
         let watching =
             plan.on_demand.as_ref().filter(|_| !plan.endpoint.leases_only && plan.queue.is_none()).map(|rules| {
                 let observer =
@@ -93,7 +93,7 @@ impl Target {
         let within_scope = || plan.mapping.inverse(scope.first().filter(|_| scope.len() == 1)?);
         let inverse = plan.mapping.inverse(&Filter::branch("")).or_else(within_scope);
         let mut target = Self {
-            outlet: Outlet::open(shared, &service.name, plan.clone(), writing).await,
+            outlet: Outlet::open(shared, service, plan.clone(), writing).await,
             scope,
             inverse,
             leaving: None,

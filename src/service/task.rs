@@ -297,7 +297,7 @@ impl Task {
             return;
         }
         let keeps_session = self.flow.plan.source.kind.capabilities().redelivers.is_some()
-            || matches!(self.flow.plan.reading, Reading::Stream(_));
+            || matches!(self.flow.plan.reading, Reading::Stream(..));
         let Some(source) = self.flow.intake.link.get_mut().filter(|_| keeps_session) else { return };
         source.close(stop == Stop::Forget);
         // Closing with input unread would reset the connection, and could lose the last acknowledgements with it.

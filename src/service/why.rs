@@ -110,7 +110,7 @@ fn follow(flow: &Flow, index: usize, topic: &str, holds: &mut dyn FnMut(String))
         .last()
         .map_or(Ok(()), |entry| Err(format!("that message was set aside: {}", entry.reason)))?;
     let pending = target.outlet.backlog.pending();
-    target_trouble(target).map_or(Ok(()), |trouble| Err(format!("{pending} messages wait for {trouble}")))?;
+    target_trouble(target).map_or(Ok(()), |trouble| Err(format!("{pending} messages wait: {trouble}")))?;
     let dropped: Vec<_> = target
         .outlet
         .backlog

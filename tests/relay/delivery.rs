@@ -617,3 +617,59 @@ async fn a_member_comes_and_goes_under_load_with_no_gap_for_the_others() {
     let service = relay.reports("the guest has left", |service| service["targets"][1].is_null()).await;
     assert_eq!((&service["sourceReconnects"], &target(&service)["reconnects"]), (&json!(0), &json!(0)));
 }
+
+#[tokio::test]
+async fn a_source_that_would_lose_messages_is_refused_by_name() {
+    let rabbit = Broker::start(Kind::RabbitMq).await;
+    let work = Broker::with_stream(json!({"retention": "workqueue"})).await;
+    for kind in ["stream", "quorum"] {
+        rabbit
+            .rabbit(
+                Method::PUT,
+                &format!("queues/VHOST/{kind}"),
+                json!({"durable": true, "arguments": {"x-queue-type": kind}}),
+            )
+            .await;
+    }
+    let part_of_stream = |selector| merged(always(selector), json!({"sourceStream": "FX"}));
+    let cases = [
+        (&rabbit, json!({"sourceQueue": "stream"}), Some("`stream` is a stream")),
+        (&rabbit, json!({"sourceQueue": "quorum"}), None),
+        (&work, part_of_stream("?fx/a//"), Some("it is a work queue")),
+        (&work, part_of_stream("?fx//"), None),
+    ];
+    for (source, application, refusal) in cases {
+        let relay = Relay::start(bridge(source.config(), json!({"listen": "127.0.0.1:0"}), application)).await;
+        match refusal {
+            Some(cause) => relay.is_unready(cause).await,
+            None => relay.is_ready().await,
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_system_name_in_a_stream_crosses_below_another_level_and_is_otherwise_set_aside() {
+    let (source, server) =
+        (Broker::with_stream(json!({"subjects": ["$orders.>"]})).await, Broker::start(Kind::Relay).await);
+    let members = json!([{"name": "same"}, {"name": "below", "topicMappingFunction": "in/<path(0)>"}]);
+    let relay =
+        Relay::ready(bridge(source.config(), server.config(), json!({"sourceStream": "FX", "fanout": members}))).await;
+    let mut client = server.subscriber("in/#").await;
+    async_nats::connect(source.url()).await.unwrap().request("$orders.new", "1".into()).await.unwrap();
+    client.gets(&["in/$orders/new=1"]).await;
+    relay.reports("it is set aside", |service| service["setAside"] == 1 && target(service)["delivered"] == 0).await;
+}
+
+#[tokio::test]
+async fn a_full_target_never_pushes_a_message_out_of_those_set_aside() {
+    let (source, server) =
+        (Broker::start(Kind::Nats).await, Broker::with_stream(json!({"max_msgs": 1, "discard": "new"})).await);
+    let rules = merged(always("?fx//"), json!({"publicationRetries": 0, "retryIntervalMs": 20}));
+    let relay = Relay::ready(bridge(source.config(), server.config(), rules)).await;
+    pour(&source, 1..=10_011, 0).await;
+    relay
+        .reports("the last ten wait", |service| service["setAside"] == 10_000 && target(service)["pending"] == 10)
+        .await;
+    relay.is_unready("refuses messages").await;
+    assert_eq!(target(&relay.services().await[0])["dropped"]["refused"], 10_000);
+}

@@ -35,7 +35,9 @@ pub(super) async fn open(dial: Dial, reading: Reading) -> Linked<Box<dyn Source>
     let group = format!("{name}-{:08x}", fastrand::u32(..));
     let mut session = Session::open(&dial, &name).await?;
     let consumer = match reading {
-        Reading::Stream(stream) => Some(Consumer::open(&dial, &mut session, &stream, &name).await?),
+        Reading::Stream(stream, selector) => {
+            Some(Consumer::open(&dial, &mut session, &stream, selector.as_ref(), &name).await?)
+        }
         _ => None,
     };
     let (subscriptions, refusals) = Default::default();

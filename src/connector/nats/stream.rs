@@ -7,9 +7,11 @@ use bytes::Bytes;
 use serde_json::{Value, json};
 
 use super::frames::Delivery;
+use super::read_filter;
 use super::session::{Session, api_error};
 use crate::connector::transport::in_time;
 use crate::connector::{Dial, LinkError, Linked};
+use crate::topic::Selector;
 
 const MAX_UNACKNOWLEDGED: u64 = 8192;
 const PULL: u64 = 1024;
@@ -33,10 +35,19 @@ pub(super) struct Consumer {
 }
 
 impl Consumer {
-    pub async fn open(dial: &Dial, session: &mut Session, stream: &str, name: &str) -> Linked<Self> {
+    pub async fn open(
+        dial: &Dial,
+        session: &mut Session,
+        stream: &str,
+        selector: Option<&Selector>,
+        name: &str,
+    ) -> Linked<Self> {
         let id = format!("{stream}.{name}");
         session.listen_for_replies();
         let mut info = in_time(dial, quiet_info(session, &id)).await??;
+        if let Some(selector) = selector {
+            in_time(dial, spare_work_queue(session, stream, selector)).await??;
+        }
         if api_error(&info).is_some_and(|(code, _)| code == CONSUMER_NOT_FOUND) {
             let config = json!({
                 "durable_name": name,
@@ -54,7 +65,7 @@ impl Consumer {
             .await??;
         }
         if let Some((_, description)) = api_error(&info) {
-            return Err(LinkError::Refused(format!("cannot read the stream `{stream}`: {description}")));
+            return Err(unreadable(stream, description));
         }
         let number = |part: &str, key: &str| info[part][key].as_u64().unwrap_or(0);
         let (last_delivery, last_message) = (number("delivered", "consumer_seq"), number("delivered", "stream_seq"));
@@ -174,6 +185,32 @@ impl Consumer {
     pub fn delete(&self, session: &mut Session) {
         session.publish(format!("$JS.API.CONSUMER.DELETE.{}", self.id).as_bytes(), Some("delete"), b"", b"");
     }
+}
+
+/// The consumer reads the whole stream, and a work queue deletes whatever is acknowledged.
+async fn spare_work_queue(session: &mut Session, stream: &str, selector: &Selector) -> Linked<()> {
+    let info = session.request(&format!("$JS.API.STREAM.INFO.{stream}"), b"", b"").await?;
+    if let Some((_, description)) = api_error(&info) {
+        return Err(unreadable(stream, description));
+    }
+    let is_selected = |subject: &Value| {
+        let held = read_filter(subject.as_str().unwrap_or(">"));
+        selector.patterns().iter().any(|pattern| !pattern.has_regex() && pattern.cover().covers(&held))
+    };
+    let config = &info["config"];
+    if config["retention"] == "workqueue"
+        && !config["subjects"].as_array().is_some_and(|all| all.iter().all(is_selected))
+    {
+        return Err(unreadable(
+            stream,
+            "it is a work queue, so what the selector leaves out would be lost; remove the selector",
+        ));
+    }
+    Ok(())
+}
+
+fn unreadable(stream: &str, cause: &str) -> LinkError {
+    LinkError::Refused(format!("cannot read the stream `{stream}`: {cause}"))
 }
 
 /// The consumer's state, once the pulls of earlier connections can no longer take messages.

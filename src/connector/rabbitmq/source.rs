@@ -14,7 +14,7 @@ use foldhash::HashSet;
 use super::session::{CONTROL, DATA, Frame, NOT_FOUND, Session, method, passive_exchange, short, table, virtual_host};
 use super::{NAMING, properties};
 use crate::connector::endpoint::Purpose;
-use crate::connector::{Dial, Link, Linked, Reading, Source, SourceEvent};
+use crate::connector::{Dial, Link, LinkError, Linked, Reading, Source, SourceEvent};
 use crate::demand::{Step, Tag};
 use crate::topic::Message;
 
@@ -45,6 +45,7 @@ pub(super) async fn open(dial: Dial, reading: Reading) -> Linked<Box<dyn Source>
     let (queue, funnel, old_funnels) = match reading {
         Reading::Queue(queue) => {
             await_vacancy(&dial, &mut session, &queue).await?;
+            refuse_stream(&mut session, &queue).await?;
             (queue, None, Vec::new())
         }
         reading => {
@@ -88,6 +89,23 @@ async fn await_vacancy(dial: &Dial, session: &mut Session, queue: &str) -> Linke
         }
     }
     Ok(())
+}
+
+/// A stream keeps no place for its consumers, so whatever came while the relay was away would be missed. AMQP cannot
+/// ask for a queue's type, but each type refuses this consumer in its own words, before it delivers anything.
+async fn refuse_stream(session: &mut Session, queue: &str) -> Linked<()> {
+    let arguments = table([("x-stream-offset", AMQPValue::LongString("next".into()))]);
+    match session.call(CONTROL, method!(basic::Basic::Consume { queue: short(queue), arguments })).await? {
+        Err(failure) if failure.text.contains("prefetch count") => Err(LinkError::Refused(format!(
+            "`{queue}` is a stream, from which the relay could not resume; give `sourceQueue` a classic or quorum queue"
+        ))),
+        Err(_) => Ok(()),
+        Ok(_) => {
+            session.call(CONTROL, method!(channel::Channel::Close { reply_code: 200 })).await??;
+            session.send(CONTROL, method!(channel::Channel::Open {}));
+            Ok(())
+        }
+    }
 }
 
 /// Declares the queue and a new funnel. Returns that funnel, and the old ones.

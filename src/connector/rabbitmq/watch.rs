@@ -189,9 +189,13 @@ impl Management {
             status if status.is_success() => {}
             status if status.is_server_error() => return Err(LinkError::Down(failed(status.to_string()))),
             status => {
-                return Err(LinkError::Refused(failed(format!(
-                    "{status}; the user needs the tag `management` and this virtual host"
-                ))));
+                let remedy = match status {
+                    reqwest::StatusCode::NOT_FOUND => {
+                        "write `managementUrl` without `/api`, and check the virtual host and `exchange`"
+                    }
+                    _ => "check the login, and that the user has the tag `management` and this virtual host",
+                };
+                return Err(LinkError::Refused(failed(format!("{status}; {remedy}"))));
             }
         }
         let body = http::body(response, MAX_SNAPSHOT_BYTES).await.map_err(|cause| LinkError::Down(failed(cause)))?;
