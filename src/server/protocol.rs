@@ -259,7 +259,7 @@ fn write_message(out: &mut Vec<u8>, ops: [&str; 2], path: &str, message: &Messag
         }
     }
     match message.role {
-        Role::Event => field(out, ",\"retain\":false"),
+        Role::Event | Role::Bygone => field(out, ",\"retain\":false"),
         Role::Restore => field(out, ",\"restore\":true"),
         Role::Replay => field(out, ",\"replay\":true"),
         Role::Latest => field(out, ",\"standIn\":true"),

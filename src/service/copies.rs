@@ -13,17 +13,7 @@ use super::target::{Cue, Target};
 use crate::demand::Subscriptions;
 use crate::topic::{Filter, Message, Pattern, Role};
 
-const CURRENT: Cue = Cue { has_value: true, is_news: false, is_settled: true };
-
-/// How a message has reached the service.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Arrival {
-    Plain,
-    /// The source kept it from before the present subscription.
-    Queued,
-    /// It is being sent again, and may not be the latest on its topic. So it must not become the current value.
-    Overtaken,
-}
+const CURRENT: Cue = Cue { has_value: true, is_news: false };
 
 pub(super) struct Copies<'a> {
     pub routes: &'a mut Routes,
@@ -35,10 +25,10 @@ pub(super) struct Copies<'a> {
 }
 
 impl Copies<'_> {
-    /// Offers a message to every target.
-    pub fn dispatch(&mut self, id: usize, message: &Message, arrival: Arrival) {
-        let (topic, queued) = (self.routes.get(id), arrival == Arrival::Queued);
-        topic.last_aside.take_if(|_| arrival != Arrival::Overtaken);
+    /// Offers a message to every target. `queued` says that the source kept it from before the present subscription.
+    pub fn dispatch(&mut self, id: usize, message: &Message, queued: bool) {
+        let topic = self.routes.get(id);
+        topic.last_aside.take_if(|_| message.role != Role::Bygone);
         let mut is_replay = false;
         match message.role {
             Role::Value | Role::Restore | Role::Replay | Role::Latest => {
@@ -59,10 +49,9 @@ impl Copies<'_> {
                 }
             }
             Role::Removal => topic.current = None,
-            Role::Event => {}
+            Role::Event | Role::Bygone => {}
         }
-        let has_value = topic.current.is_some() || arrival == Arrival::Overtaken;
-        let cue = Cue { has_value, is_news: queued || !self.replaying, is_settled: !queued && !self.replaying };
+        let cue = Cue { has_value: topic.current.is_some(), is_news: queued || !self.replaying };
         for (route, target) in topic.routes.iter_mut().zip(self.targets.iter_mut()) {
             if is_replay && route.has_copy {
                 target.outlet.backlog.pass_over(None)

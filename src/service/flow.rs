@@ -12,7 +12,7 @@ use bytes::Bytes;
 use foldhash::HashSet;
 use tracing::warn;
 
-use super::copies::{Arrival, Copies};
+use super::copies::Copies;
 use super::intake::Intake;
 use super::queues;
 use super::routes::Routes;
@@ -369,9 +369,9 @@ impl Flow {
                 "it is larger than the source's `maximumMessageSize` of {} bytes",
                 self.plan.source.max_message_bytes
             );
-            self.set_aside(id, message.clone(), (DropReason::TooLarge, reason), Arrival::Plain, turn);
+            self.set_aside(id, message.clone(), DropReason::TooLarge, reason, turn);
         } else {
-            self.process(id, message, if is_stray { Arrival::Queued } else { Arrival::Plain }, turn);
+            self.process(id, message, is_stray, turn);
         }
     }
 
@@ -389,45 +389,36 @@ impl Flow {
         }
     }
 
-    pub fn process(&mut self, id: usize, message: &Message, arrival: Arrival, turn: Turn) {
+    pub fn process(&mut self, id: usize, message: &Message, queued: bool, turn: Turn) {
         let outputs = match &mut self.tables {
             Some(tables) => tables.accept(&self.routes.get(id).path, message, turn),
-            None if self.plan.typing.changes_nothing() => return self.copies(turn).dispatch(id, message, arrival),
+            None if self.plan.typing.changes_nothing() => return self.copies(turn).dispatch(id, message, queued),
             None => vec![Ok(message.clone())],
         };
-        self.convert(id, outputs, arrival, turn);
+        self.convert(id, outputs, queued, turn);
     }
 
-    pub fn convert(&mut self, id: usize, outputs: Outputs, arrival: Arrival, turn: Turn) {
+    pub fn convert(&mut self, id: usize, outputs: Outputs, queued: bool, turn: Turn) {
         for output in outputs {
             match output.and_then(|message| self.plan.typing.apply(&message).map_err(|reason| (message, reason))) {
-                Ok(message) => self.copies(turn).dispatch(id, &message, arrival),
-                Err((message, reason)) => {
-                    self.set_aside(id, message, (DropReason::InvalidPayload, reason), arrival, turn)
-                }
+                Ok(message) => self.copies(turn).dispatch(id, &message, queued),
+                Err((message, reason)) => self.set_aside(id, message, DropReason::InvalidPayload, reason, turn),
             }
         }
     }
 
-    fn set_aside(
-        &mut self,
-        id: usize,
-        message: Message,
-        (kind, reason): (DropReason, String),
-        arrival: Arrival,
-        turn: Turn,
-    ) {
+    fn set_aside(&mut self, id: usize, message: Message, kind: DropReason, reason: String, turn: Turn) {
         let topic = self.routes.get(id);
         for (route, target) in topic.routes.iter().zip(&mut self.targets) {
             target.outlet.backlog.pass_over(route.wanted.then_some(kind));
         }
         let address = Arc::new(Address { path: topic.path.clone(), name: Bytes::new() });
         let item = Item::new(address, message, turn.batch, turn.millis);
-        if self.replaying && item.message.role != Role::Event {
+        if self.replaying && item.message.role == Role::Value {
             self.aside.discard_twin(&item);
         }
         let entry = self.aside.add(&item, reason);
-        if arrival != Arrival::Overtaken {
+        if item.message.role != Role::Bygone {
             topic.last_aside = NonZeroU64::new(entry);
         }
     }

@@ -31,8 +31,6 @@ pub(super) struct Cue {
     pub has_value: bool,
     /// It is certainly no repeat of a value from before this run.
     pub is_news: bool,
-    /// No current value is still on its way from the source.
-    pub is_settled: bool,
 }
 
 pub(super) struct Target {
@@ -68,7 +66,8 @@ impl Target {
         let source_retains = service.source.kind.capabilities().retains;
         let events_become = match () {
             () if !plan.retains || service.source.kind == plan.endpoint.kind => Role::Event,
-            () if source_retains => Role::Latest,
+            // A mere stand-in would never replace a copy that has outlasted its value.
+            () if source_retains && !plan.outlasts_source() => Role::Latest,
             () => Role::Value,
         };
         let sweeps = plan.properties.persistence == Persistence::Service
@@ -225,18 +224,15 @@ impl Target {
                 return self.outlet.backlog.pass_over(None);
             }
             // An empty event must not erase a retained value.
-            Role::Event if !cue.has_value && !message.payload.is_empty() => match self.events_become {
-                // A mere stand-in would never replace a copy that has outlasted its value.
-                Role::Latest if cue.is_settled && self.plan.outlasts_source() => Role::Value,
-                role => role,
-            },
+            Role::Event if !cue.has_value && !message.payload.is_empty() => self.events_become,
+            Role::Bygone => Role::Event,
             Role::Value | Role::Restore if !retains => Role::Event,
             Role::Value if !route.has_copy && !cue.is_news && self.may_hold_already() => Role::Replay,
             role => role,
         };
         route.has_copy = match message.role {
             Role::Removal => false,
-            Role::Event => {
+            Role::Event | Role::Bygone => {
                 route.has_copy
                     || (self.removes_copies()
                         && (role != Role::Event || self.plan.endpoint.kind.capabilities().topic_properties))

@@ -41,6 +41,8 @@ pub enum Role {
     Latest,
     /// A current value that the target may have from an earlier run, in which case it is no news.
     Replay,
+    /// An old message sent again. It reaches every target as an event, even one that would keep an event as a value.
+    Bygone,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

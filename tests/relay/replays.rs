@@ -280,3 +280,17 @@ async fn a_full_series_gains_nothing_from_new_demand_and_goes_on_after_its_sourc
     until("events are kept again", publish_and_look, |value| value.as_deref() == Some("2")).await;
     assert_eq!(asker.call(json!({"op": "remove", "path": "fx/a"})).await[0]["op"], "ok");
 }
+
+#[tokio::test]
+async fn a_full_copy_follows_the_events_that_were_queued_while_the_relay_was_away() {
+    let (source, target) = (Broker::start(Kind::Mqtt).await, Broker::start(Kind::Relay).await);
+    let mut config = bridge(source.config(), target.config(), always("?fx//"));
+    config["services"][0]["config"]["framework"] = json!({"topicProperties": {"persistencePolicy": "FULL"}});
+    let (mut relay, mut publisher) = (Relay::ready(config).await, source.client().await);
+    publisher.publish("fx/a", "1").await;
+    becomes(&target, "fx/a", Some("1")).await;
+    relay.stop().await;
+    publisher.publish("fx/a", "2").await;
+    relay.launch().await;
+    becomes(&target, "fx/a", Some("2")).await;
+}

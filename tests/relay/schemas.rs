@@ -347,3 +347,22 @@ async fn only_the_latest_record_of_a_topic_becomes_its_value_when_resent() {
         assert_eq!(crate::values::current(&target, &format!("records/w/{name}")).await.as_deref(), Some(value));
     }
 }
+
+#[tokio::test]
+async fn a_resent_record_that_waits_for_its_schema_leaves_a_newer_value() {
+    let (source, target) = (Broker::start(Kind::Nats).await, Broker::start(Kind::Relay).await);
+    let instance = Instance::start(schema("w", "n:integer")).await;
+    let mut relay = instance.relay(&source, &target, json!({}));
+    relay.launch().await;
+    relay.is_ready().await;
+    let mut client = target.subscriber("records/w").await;
+    source.client().await.publish("records/w", r#"[{"n":"1.5"},{"n":"2"}]"#).await;
+    client.gets(&[r#"records/w={"n":2}"#]).await;
+    relay.stop().await;
+    instance.reply.lock().1 = schema("w", "n:decimal");
+    relay.launch().await;
+    relay.is_ready().await;
+    relay.ask(&["set-aside", "resend", "s"]).await;
+    client.gets(&[r#"records/w={"n":1.5}"#]).await;
+    assert_eq!(crate::values::current(&target, "records/w").await.as_deref(), Some(r#"{"n":2}"#));
+}

@@ -58,6 +58,8 @@ pub(super) struct Log<'a> {
     is_subscriber: Box<dyn Fn(&str) -> bool + Send + 'a>,
     /// At most this many subscriptions are older than the log. Known from the first count on.
     older: Option<usize>,
+    /// At least this many doubtful subscriptions lived on at the last count, and have not come back or expired since.
+    survivors: usize,
 }
 
 /// How many subscriptions the log accounts for at one moment.
@@ -66,6 +68,7 @@ pub(super) struct Tally {
     pub sure: usize,
     probably_lasting: usize,
     probably_passing: usize,
+    survivors: usize,
 }
 
 impl<'a> Log<'a> {
@@ -75,6 +78,7 @@ impl<'a> Log<'a> {
             roster: Roster::new(board),
             is_subscriber: Box::new(is_subscriber),
             older: None,
+            survivors: 0,
         }
     }
 
@@ -111,6 +115,7 @@ impl<'a> Log<'a> {
     /// Takes a line about a connection.
     pub fn noticed(&mut self, line: &str) {
         if let Some((id, session, clean)) = read_connection(line) {
+            self.end_absence(id);
             if clean {
                 self.forget(id);
             }
@@ -126,6 +131,7 @@ impl<'a> Log<'a> {
         // These two are logged for a second connection that claims the id.
         let is_about_this_client = !after.contains("taken over") && !after.contains("not authori");
         if before == "Expiring c" {
+            self.end_absence(id);
             self.forget(id);
         } else if let Some(client) = self.clients.get_mut(id).filter(|_| left && is_about_this_client) {
             client.offline = true;
@@ -167,7 +173,9 @@ impl<'a> Log<'a> {
         };
         let probably_lasting = count(&|client| client.is_doubtful(Session::ProbablyLasting));
         let probably_passing = count(&|client| client.is_doubtful(Session::ProbablyPassing));
-        Tally { sure: count(&|_| true) - probably_lasting - probably_passing, probably_lasting, probably_passing }
+        let (sure, survivors) =
+            (count(&|_| true) - probably_lasting - probably_passing, self.survivors.min(probably_lasting));
+        Tally { sure, probably_lasting, probably_passing, survivors }
     }
 
     /// Compares the broker's count with the tally of the same moment. Returns how many subscriptions are unnamed.
@@ -185,7 +193,7 @@ impl<'a> Log<'a> {
             .collect();
         for (id, session) in offline {
             match session {
-                Session::ProbablyPassing if surviving > tally.probably_lasting => {
+                Session::ProbablyPassing if surviving > tally.survivors => {
                     self.reclassify(&id, Session::ProbablyLasting)
                 }
                 Session::ProbablyPassing => self.forget(&id),
@@ -193,7 +201,16 @@ impl<'a> Log<'a> {
                 _ => {}
             }
         }
+        self.survivors = surviving;
         unnamed
+    }
+
+    fn end_absence(&mut self, id: &str) {
+        let counted = self
+            .clients
+            .get(id)
+            .filter(|client| client.tallied_offline && client.is_doubtful(Session::ProbablyLasting));
+        self.survivors = self.survivors.saturating_sub(counted.map_or(0, |client| client.filters.len()));
     }
 
     /// Also makes the client's subscriptions demand again.
@@ -319,6 +336,22 @@ mod tests {
             assert_eq!(held(&board), expected);
             assert_eq!(count(&mut log, counted + 2), 2);
         }
+    }
+
+    #[test]
+    fn sessions_that_may_have_ended_hide_no_later_one_that_lives_on() {
+        let board = Board::new(String::new());
+        let mut log = Log::new(&board, |_| true);
+        count(&mut log, 0);
+        for (leaving, counted) in [(&["a", "b", "c"][..], 1), (&["lasts"], 2), (&["passes"], 2)] {
+            for id in leaving {
+                log.noticed(&format!("New client connected from 127.0.0.1:1 as {id} (p5, c1, k60)."));
+                log.subscribed(&format!("{id} 1 {id}"), 20);
+                log.noticed(&format!("Client {id} disconnected."));
+            }
+            assert_eq!(count(&mut log, counted), 0);
+        }
+        assert_eq!(held(&board), [">a", ">b", ">c", ">lasts"]);
     }
 
     #[test]

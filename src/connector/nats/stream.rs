@@ -195,7 +195,10 @@ async fn spare_work_queue(session: &mut Session, stream: &str, selector: &Select
     }
     let is_selected = |subject: &Value| {
         let held = read_filter(subject.as_str().unwrap_or(">"));
-        selector.patterns().iter().any(|pattern| !pattern.has_regex() && pattern.cover().covers(&held))
+        selector
+            .patterns()
+            .iter()
+            .any(|pattern| !pattern.has_regex() && pattern.cover().covers(&held) && pattern.may_cross(held.prefix()))
     };
     let config = &info["config"];
     if config["retention"] == "workqueue"

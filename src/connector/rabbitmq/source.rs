@@ -92,19 +92,14 @@ async fn await_vacancy(dial: &Dial, session: &mut Session, queue: &str) -> Linke
 }
 
 /// A stream keeps no place for its consumers, so whatever came while the relay was away would be missed. AMQP cannot
-/// ask for a queue's type, but each type refuses this consumer in its own words, before it delivers anything.
+/// ask for a queue's type, but the others refuse an offset. A stream takes it, or asks for a prefetch count.
 async fn refuse_stream(session: &mut Session, queue: &str) -> Linked<()> {
     let arguments = table([("x-stream-offset", AMQPValue::LongString("next".into()))]);
     match session.call(CONTROL, method!(basic::Basic::Consume { queue: short(queue), arguments })).await? {
-        Err(failure) if failure.text.contains("prefetch count") => Err(LinkError::Refused(format!(
+        Err(failure) if !failure.text.contains("prefetch count") => Ok(()),
+        _ => Err(LinkError::Refused(format!(
             "`{queue}` is a stream, from which the relay could not resume; give `sourceQueue` a classic or quorum queue"
         ))),
-        Err(_) => Ok(()),
-        Ok(_) => {
-            session.call(CONTROL, method!(channel::Channel::Close { reply_code: 200 })).await??;
-            session.send(CONTROL, method!(channel::Channel::Open {}));
-            Ok(())
-        }
     }
 }
 

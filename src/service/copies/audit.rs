@@ -79,7 +79,7 @@ impl Copies<'_> {
     }
 
     fn presume_removed(&mut self, id: usize) {
-        let (topic, cue) = (self.routes.get(id), Cue { has_value: false, is_news: true, is_settled: true });
+        let (topic, cue) = (self.routes.get(id), Cue { has_value: false, is_news: true });
         topic.current = None;
         for (route, target) in topic.routes.iter_mut().zip(self.targets.iter_mut()) {
             if target.plan.outlasts_source() {

@@ -6,7 +6,6 @@ use super::Flow;
 use crate::delivery::{Aside, Backlog, Item};
 use crate::payload::schema::TableId;
 use crate::service::Turn;
-use crate::service::copies::Arrival;
 use crate::service::tables::Tables;
 use crate::topic::{Address, Role};
 
@@ -22,12 +21,9 @@ pub(super) enum Origin {
     Aside(Option<String>, u64),
 }
 
-/// A resent message that is not known to be its topic's latest becomes an event. `None` for a removal, which is then void.
-fn arrival(item: &mut Item, is_latest: bool) -> Option<Arrival> {
-    if is_latest {
-        return Some(Arrival::Plain);
-    }
-    (std::mem::replace(&mut item.message.role, Role::Event) != Role::Removal).then_some(Arrival::Overtaken)
+/// Unless a resent message is known to be its topic's latest it takes the role `demoted`, or is void if it is a removal.
+fn is_still_due(item: &mut Item, is_latest: bool, demoted: Role) -> bool {
+    is_latest || std::mem::replace(&mut item.message.role, demoted) != Role::Removal
 }
 
 impl Flow {
@@ -37,18 +33,18 @@ impl Flow {
         while self.origins.len() - before < REENTRIES {
             if let Some((table, address, outputs)) = self.tables.as_mut().and_then(|tables| tables.release(turn.now)) {
                 self.origins.push_back((turn.batch, Origin::Held(table)));
-                self.readmit(&address, |flow, id| flow.convert(id, outputs, Arrival::Plain, turn));
+                self.readmit(&address, |flow, id| flow.convert(id, outputs, false, turn));
             } else if let Some((entry, mut item)) = self.aside.poll_resend(cx) {
                 self.origins.push_back((turn.batch, Origin::Aside(None, entry)));
                 let latest = self.routes.by_path(&item.address.path).and_then(|topic| topic.last_aside);
-                if let Some(arrival) = arrival(&mut item, latest.is_some_and(|latest| latest.get() == entry)) {
-                    self.readmit(&item.address, |flow, id| flow.process(id, &item.message, arrival, turn));
+                if is_still_due(&mut item, latest.is_some_and(|latest| latest.get() == entry), Role::Bygone) {
+                    self.readmit(&item.address, |flow, id| flow.process(id, &item.message, false, turn));
                 }
             } else {
                 break;
             }
         }
-        for target in &mut self.targets {
+        for (index, target) in self.targets.iter_mut().enumerate() {
             if let Some((entry, mut item)) = target.outlet.aside.poll_resend(cx) {
                 self.origins.push_back((turn.batch, Origin::Aside(Some(target.plan.name.clone()), entry)));
                 let seen = target.source_of(&item.address.path).and_then(|source| self.routes.by_path(&source));
@@ -56,9 +52,9 @@ impl Flow {
                     Some(current) => {
                         item.message.role != Role::Removal && current.message.payload == item.message.payload
                     }
-                    None => topic.last_at == item.at,
+                    None => topic.last_at == item.at && topic.routes[index].value_end == item.ordinal + 1,
                 });
-                if arrival(&mut item, is_latest).is_some() {
+                if is_still_due(&mut item, is_latest, Role::Event) {
                     target.outlet.backlog.push(Item::new(item.address, item.message, turn.batch, turn.millis));
                 }
             }
