@@ -9,9 +9,11 @@ use bytes::Bytes;
 use redb::{ReadableDatabase, ReadableTable};
 use tracing::error;
 
-use super::file::{FLOORS, Failure, MARKS, RECORDS, create};
+use super::file::{FLOORS, Failure, MARKS, RECORDS, create, release_cache};
 use super::frame::{self, Header, Label};
 use super::{Catalog, Change, salvage};
+
+const MAX_CACHED_BYTES: u64 = 16 << 20;
 
 pub(super) struct Database {
     path: PathBuf,
@@ -19,12 +21,14 @@ pub(super) struct Database {
     catalogs: BTreeMap<String, Catalog>,
     /// Whether the file has been read through since it last looked damaged.
     trusted: bool,
+    /// Bytes written since the system was last told to stop caching the file.
+    cached_bytes: u64,
 }
 
 impl Database {
     pub fn open_if_present(directory: &Path) -> Result<Self, String> {
         let path = directory.join("store.redb");
-        let mut database = Self { path, open: None, catalogs: BTreeMap::new(), trusted: false };
+        let mut database = Self { path, open: None, catalogs: BTreeMap::new(), trusted: false, cached_bytes: 0 };
         if database.path.exists() {
             database.with(|_| Ok(()))?;
         }
@@ -57,6 +61,12 @@ impl Database {
             drop((records, floors, marks));
             Ok(transaction.commit()?)
         })?;
+        self.cached_bytes +=
+            changes.iter().flat_map(|(_, change)| &change.put).map(|(header, _)| header.bytes).sum::<u64>();
+        if self.cached_bytes >= MAX_CACHED_BYTES {
+            self.cached_bytes = 0;
+            release_cache(&self.path);
+        }
         for (queue, change) in changes {
             let catalog = self.catalogs.entry(queue.to_string()).or_default();
             catalog.floor = change.floor;

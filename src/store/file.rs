@@ -59,3 +59,12 @@ pub(super) fn create(path: &Path) -> Result<redb::Database, Failure> {
     }
     Ok(database)
 }
+
+/// A growing spool would otherwise fill the system's cache, which a container's limit counts, and finding fresh pages
+/// for it costs more than writing them.
+pub(super) fn release_cache(path: &Path) {
+    if let Ok(_file) = std::fs::File::open(path) {
+        #[cfg(target_os = "linux")]
+        let _ = rustix::fs::fadvise(_file, 0, None, rustix::fs::Advice::DontNeed);
+    }
+}
