@@ -42,8 +42,17 @@ impl Bridged {
     async fn by_mosquitto(qos: u8) -> Self {
         let (source, target) = (Broker::with(Kind::Mqtt, MOSQUITTO).await, Broker::with(Kind::Mqtt, MOSQUITTO).await);
         let peer = mosquitto_bridge(source.port, &target, qos).await;
-        until("the bridge has subscribed", async || source.process.as_ref().unwrap().log(), |log| log.contains("fx/#"))
-            .await;
+        logs(&source, "fx/#").await;
+        Self { source, target, peer: Some(peer), relay: None }
+    }
+
+    /// Mosquitto's `set_tcp_nodelay` covers only the connections that it accepts, so here the target dials the peer.
+    async fn by_mosquitto_without_nagle() -> Self {
+        let source = Broker::with(Kind::Mqtt, MOSQUITTO).await;
+        let peer = bridging(&[(source.port, "# in 0 mirror/fx/ fx/")]).await;
+        let target = bridging(&[(peer.port, "mirror/fx/# in 0")]).await;
+        logs(&source, "fx/#").await;
+        logs(&peer, "0 mirror/fx/#").await;
         Self { source, target, peer: Some(peer), relay: None }
     }
 
@@ -80,22 +89,25 @@ impl Bridged {
     }
 }
 
-async fn mosquitto_bridge(source_port: u16, target: &Broker, qos: u8) -> Broker {
-    let connection = |name: &str, port: u16| {
-        format!("connection {name}\naddress 127.0.0.1:{port}\ncleansession true\nnotifications false")
+async fn logs(broker: &Broker, text: &str) {
+    let log = async || broker.process.as_ref().unwrap().log();
+    until(&format!("the broker logs {text:?}"), log, |log| log.contains(text)).await;
+}
+
+/// A Mosquitto with a `connection` block for each port and its `topic` line.
+async fn bridging(connections: &[(u16, &str)]) -> Broker {
+    let block = |(port, topic): &(u16, &str)| {
+        format!(
+            "\nconnection to{port}\naddress 127.0.0.1:{port}\ncleansession true\nnotifications false\ntopic {topic}"
+        )
     };
-    let (from, to) = (connection("from", source_port), connection("to", target.port));
-    let peer = Broker::with(
-        Kind::Mqtt,
-        &format!("{MOSQUITTO}\n{from}\ntopic # in {qos} mirror/fx/ fx/\n{to}\ntopic mirror/fx/# out {qos}"),
-    )
-    .await;
-    until(
-        "the bridge is connected",
-        async || target.process.as_ref().unwrap().log(),
-        |log| log.contains("New bridge connected"),
-    )
-    .await;
+    Broker::with(Kind::Mqtt, &format!("{MOSQUITTO}{}", connections.iter().map(block).collect::<String>())).await
+}
+
+async fn mosquitto_bridge(source_port: u16, target: &Broker, qos: u8) -> Broker {
+    let (from, to) = (format!("# in {qos} mirror/fx/ fx/"), format!("mirror/fx/# out {qos}"));
+    let peer = bridging(&[(source_port, &from), (target.port, &to)]).await;
+    logs(target, "New bridge connected").await;
     peer
 }
 
@@ -122,6 +134,11 @@ pub async fn mqtt() {
         }
         paced(&format!("MQTT QoS {qos}"), start, load).await;
     }
+    let start = async |relay| match relay {
+        true => Bridged::by_relay(Kind::Mqtt, MOSQUITTO, false).await,
+        false => Bridged::by_mosquitto_without_nagle().await,
+    };
+    paced("MQTT QoS 0, the peer without Nagle,", start, Load::default()).await;
 }
 
 pub async fn nats() {
