@@ -36,8 +36,9 @@ pub fn origin(text: &str) -> Result<String, &'static str> {
     let is_bare = |url: &Url| url.has_host() && matches!(url.path(), "" | "/") && !text.contains('*');
     match Url::parse(text).ok().filter(is_bare).map(|url| url.origin()) {
         Some(origin) if origin.is_tuple() => Ok(origin.ascii_serialization()),
-        // An app's own scheme, or a page from a file.
+        // An app's own scheme.
         Some(_) => Ok(text.trim_end_matches('/').into()),
+        // A page from a file.
         None if text == "null" => Ok(text.into()),
         None => Err("write one origin in full, without a path or a wildcard, such as `https://app.example.com`"),
     }

@@ -34,7 +34,7 @@ struct State {
 /// What a listener has not heard yet. Later changes to one pattern replace earlier ones, which bounds it.
 #[derive(Default)]
 pub struct News {
-    /// In the order of arrival, which is also that of their memory: a large batch is then much quicker to work through.
+    /// In the order of arrival, so that a large batch is read from memory in order.
     pub changes: Index<bool>,
     pub knowledge: Option<Knowledge>,
     /// The watcher has failed since `knowledge` was stated.

@@ -27,17 +27,10 @@ pub(super) fn to_json(payload: &[u8], separator: u8) -> Result<Vec<u8>, String> 
             continue;
         }
         let quoting = check_quotes(source, separator).map_err(|cause| misfit(cause.into()));
-        let hint = source
-            .trim_matches(['\r', '\n', ' ', '"'])
-            .strip_prefix("sep=")
-            .and_then(|named| named.parse::<char>().ok());
-        match (&header, hint) {
-            (None, Some(named)) if named == char::from(separator) => {}
-            (None, Some(named)) => {
-                return Err(misfit(format!("it is separated by {named:?}; set `parameters.separator` to that")));
-            }
-            (None, None) => header = Some(read_header(&row, source, separator).map_err(misfit)?),
-            (Some(names), _) => {
+        match &header {
+            None if is_separator_line(source, separator).map_err(misfit)? => {}
+            None => header = Some(read_header(&row, source, separator).map_err(misfit)?),
+            Some(names) => {
                 quoting.clone().and_then(|()| write_row(&mut out, names, &row, separator).map_err(misfit))?
             }
         }
@@ -62,6 +55,17 @@ fn check_quotes(row: &str, separator: u8) -> Result<(), &'static str> {
         }
         let Some((_, next)) = rest.split_once(separator) else { return Ok(()) };
         rest = next;
+    }
+}
+
+/// Whether this is a spreadsheet's `sep=` line, which must name `separator`.
+fn is_separator_line(source: &str, separator: u8) -> Result<bool, String> {
+    let named = source.trim_matches(['\r', '\n', ' ', '"']).strip_prefix("sep=");
+    match named.and_then(|named| named.parse::<char>().ok()) {
+        Some(named) if named != char::from(separator) => {
+            Err(format!("it is separated by {named:?}; set `parameters.separator` to that"))
+        }
+        named => Ok(named.is_some()),
     }
 }
 

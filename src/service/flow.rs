@@ -187,11 +187,12 @@ impl Flow {
     }
 
     fn is_blocked_downstream(&self) -> bool {
-        self.aside.is_blocking()
-            || self
-                .targets
-                .iter()
-                .any(|target| target.outlet.backlog.is_blocking() || target.outlet.aside.is_blocking())
+        self.asides().any(Aside::is_blocking) || self.targets.iter().any(|target| target.outlet.backlog.is_blocking())
+    }
+
+    /// Each target's set-aside messages, and the service's own.
+    pub fn asides(&self) -> impl Iterator<Item = &Aside> {
+        self.targets.iter().map(|target| &target.outlet.aside).chain([&self.aside])
     }
 
     pub fn awaits_acknowledgement(&self) -> bool {

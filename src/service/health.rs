@@ -10,19 +10,14 @@ use crate::demand::Knowledge;
 use crate::topic::unix_millis;
 
 pub(super) fn target_trouble(target: &Target) -> Option<String> {
-    let blocked = || {
-        target
-            .outlet
-            .blocked()
-            .or(target.holds_up_source())
-            .map(|cause| format!("blocked by target `{}`: {cause}", target.plan.name))
-    };
-    let in_context = |trouble: String| match (target.holds_up_source(), &*target.plan.name) {
-        (Some(cause), name) => format!("{trouble}; blocked by target `{name}`: {cause}"),
-        (None, "default") => trouble,
-        (None, name) => format!("{trouble} (member `{name}`)"),
-    };
-    target.outlet.link.trouble().map(in_context).or_else(blocked)
+    let name = &target.plan.name;
+    let blocked = |cause: String| format!("blocked by target `{name}`: {cause}");
+    match (target.outlet.link.trouble(), target.holds_up_source()) {
+        (Some(trouble), Some(cause)) => Some(format!("{trouble}; {}", blocked(cause))),
+        (Some(trouble), None) if name == "default" => Some(trouble),
+        (Some(trouble), None) => Some(format!("{trouble} (member `{name}`)")),
+        (None, cause) => target.outlet.blocked().or(cause).map(blocked),
+    }
 }
 
 pub(super) fn demand_trouble(target: &Target) -> Option<String> {
@@ -67,10 +62,9 @@ pub(super) fn report(flow: &Flow) -> ServiceReport {
     report
         .reasons
         .extend(flow.targets.iter().filter_map(|target| target.outlet.backlog.disk_failure().map(String::from)));
-    let asides = flow.targets.iter().map(|target| &target.outlet.aside).chain([&flow.aside]);
     report
         .reasons
-        .extend(asides.filter_map(Aside::failure).take(1).map(|cause| format!("cannot set messages aside: {cause}")));
+        .extend(flow.asides().find_map(Aside::failure).map(|cause| format!("cannot set messages aside: {cause}")));
     report.state = match () {
         () if is_down => State::Down,
         () if !report.reasons.is_empty() => State::Degraded,
@@ -84,8 +78,7 @@ pub(super) fn report(flow: &Flow) -> ServiceReport {
     report.subscriptions = sample(subscriptions.open());
     report.held = flow.tables.iter().flat_map(Tables::backlogs).map(|held| held.pending()).sum();
     report.drift = flow.tables.iter().flat_map(Tables::drift).take(SAMPLE).collect();
-    report.set_aside =
-        flow.aside.count() + flow.targets.iter().map(|target| target.outlet.aside.count()).sum::<usize>();
+    report.set_aside = flow.asides().map(Aside::count).sum();
     let millis = unix_millis();
     flow.targets.iter().zip(&mut report.targets).for_each(|(target, report)| target.report(report, millis));
     report

@@ -124,7 +124,10 @@ impl Sink for NatsSink {
     fn write(&mut self, address: &Address, message: &Message) -> Result<(), Refusal> {
         let is_stored = self.directory.is_stored(&address.path);
         // An earlier relay may have multiplied it too.
-        let own = message.meta.as_deref().map(|meta| match is_stored && (self.multiplies || !meta.via.is_empty()) {
+        let may_share_id = |meta: &Meta| {
+            (self.multiplies || !meta.via.is_empty()) && meta.headers.iter().any(|(name, _)| name == ID_HEADER)
+        };
+        let own = message.meta.as_deref().map(|meta| match is_stored && may_share_id(meta) {
             true => header_block(&with_own_id(meta, address, &message.payload), &self.mark),
             false => header_block(meta, &self.mark),
         });

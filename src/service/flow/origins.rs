@@ -84,12 +84,7 @@ impl Flow {
             return false;
         }
         let pending = backlogs().filter_map(Backlog::oldest_unsafe).map(|item| item.batch);
-        let asides = self
-            .targets
-            .iter()
-            .map(|target| &target.outlet.aside)
-            .chain([&self.aside])
-            .filter_map(Aside::oldest_unsafe_batch);
+        let asides = self.asides().filter_map(Aside::oldest_unsafe_batch);
         let downstream = pending.chain(asides).min().unwrap_or(u64::MAX);
         let oldest_held = |held: &Backlog| match self.shared.acknowledge_from_disk || held.disk_bytes() == 0 {
             true => held.oldest_unsafe().map(|item| item.batch),
