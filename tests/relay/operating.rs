@@ -139,6 +139,13 @@ async fn the_admin_port_checks_token_host_and_origin() {
     std::fs::write(relay.path("token"), "rotated").unwrap();
     assert_eq!(fetch(request("/metrics").bearer_auth("t0ken")).await.0, 401);
     assert!(relay.ask(&["status", "--token", "rotated\r"]).await.starts_with("SERVICE"));
+
+    let inline = Relay::ready(
+        json!({"diffusion": {"listen": "127.0.0.1:0"}, "global": {"application": {"admin": {"token": "t0ken"}}}}),
+    )
+    .await;
+    assert_eq!(inline.get("/api/services").await.0, 401);
+    assert!(inline.ask(&["status", "--token", "t0ken"]).await.starts_with("SERVICE"));
 }
 
 #[tokio::test]
