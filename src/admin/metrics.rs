@@ -7,7 +7,7 @@ use crate::service::{FIRST_VALUE_BUCKETS, ServiceReport, State, TargetReport};
 /// A name, its help, and how to read its value. A name that ends in `_total` is a counter.
 type Metric<R> = (&'static str, &'static str, fn(&R) -> f64);
 
-const OF_SERVICES: [Metric<ServiceReport>; 12] = [
+const OF_SERVICES: [Metric<ServiceReport>; 13] = [
     ("service_ready", "Whether the service can deliver, or is not meant to.", |s| f64::from(s.state != State::Down)),
     ("service_degraded", "Whether it delivers only in part.", |s| f64::from(s.state == State::Degraded)),
     ("service_running", "Whether it is meant to run on this relay.", |s| {
@@ -16,6 +16,7 @@ const OF_SERVICES: [Metric<ServiceReport>; 12] = [
     ("source_connected", "Whether the link to the source is up.", |s| s.source_connected.into()),
     ("source_reconnects_total", "Connections to the source after the first.", |s| s.source_reconnects as f64),
     ("source_lost_total", "Messages that the source is known to have dropped.", |s| s.source_lost as f64),
+    ("source_gaps_total", "Times that the source dropped messages or lost the session.", |s| s.source_gaps as f64),
     ("messages_in_total", "Messages read from the source.", |s| s.messages_in as f64),
     ("bytes_in_total", "Payload bytes read from the source.", |s| s.bytes_in as f64),
     ("upstream_subscriptions", "Subscriptions that the source has confirmed.", |s| s.subscription_count as f64),

@@ -69,7 +69,7 @@ impl Host {
             );
             listening = Some(Stoppable::spawn(|asked| server::listen(server, listener, asked)));
         }
-        let relay = Relay::start(plan, server.clone(), store.clone()).await;
+        let relay = Relay::start(plan, server.clone(), store.clone()).await?;
         if let Some(listener) = admin {
             info!("the status page is at http://{}", listener.local_addr().map_err(|error| error.to_string())?);
             let admin = Admin {

@@ -27,7 +27,7 @@ pub(super) struct Options {
     #[arg(long, global = true, env = "TOPIC_RELAY_LOG", value_name = "LEVEL")]
     log_level: Option<LevelFilter>,
     /// Log a JSON object a line
-    #[arg(long, global = true, env = "TOPIC_RELAY_LOG_JSON", value_parser = clap::builder::FalseyValueParser::new())]
+    #[arg(long, global = true, env = "TOPIC_RELAY_LOG_JSON", value_parser = clap::builder::BoolishValueParser::new())]
     log_json: bool,
 }
 

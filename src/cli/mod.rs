@@ -10,6 +10,7 @@ mod check;
 mod client;
 mod demo;
 mod explain;
+mod forget;
 mod host;
 mod logging;
 mod run;
@@ -75,6 +76,8 @@ enum Command {
     Resume(ask::ServiceOptions),
     /// List, resend or discard the messages that a running relay has set aside
     SetAside(ask::AsideOptions),
+    /// List what a stopped relay keeps on the servers and, with --yes, remove it
+    Forget(forget::Options),
     /// Manage the cache of ServiceNow table schemas
     Schemas(schemas::Options),
     /// Print the JSON Schema of the configuration, for editors
@@ -99,6 +102,7 @@ pub fn main() -> ExitCode {
         Command::Pause(options) => block_on(1, ask::control(options, "pause")),
         Command::Resume(options) => block_on(1, ask::control(options, "resume")),
         Command::SetAside(options) => block_on(1, ask::set_aside(options)),
+        Command::Forget(options) => block_on(1, forget::run(options)),
         Command::Schemas(options) => block_on(1, schemas::run(options)),
         Command::ConfigSchema => {
             say!("{:#}", config::json_schema());

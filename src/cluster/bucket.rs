@@ -11,6 +11,8 @@ use super::membership::Membership;
 use crate::connector::{Dial, KeyValue, LinkError, Linked};
 use crate::service::Link;
 
+pub(super) const KEY: &str = "roll";
+
 pub(super) struct Bucket {
     link: Link<KeyValue>,
     name: String,
@@ -35,7 +37,7 @@ impl Bucket {
         let Some(store) = self.link.get_mut() else {
             let connect = |dial| {
                 let name = self.name.clone();
-                async move { KeyValue::open(&dial, &name, "roll").await }.boxed()
+                async move { KeyValue::open(&dial, &name, KEY).await }.boxed()
             };
             let _ = poll_fn(|cx| self.link.poll(cx, connect)).await;
             self.failure = self.link.trouble().or(self.failure.take());

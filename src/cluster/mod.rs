@@ -8,6 +8,7 @@ mod bucket;
 mod member;
 mod membership;
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -17,7 +18,7 @@ use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
 
 use crate::config::Cluster;
-use crate::connector::safe_name;
+use crate::connector::{Dial, KeyValue, LinkError, Linked, safe_name};
 use crate::service::Relay;
 use bucket::Bucket;
 use member::LocalMember;
@@ -40,12 +41,27 @@ struct Shared {
     troubles: Mutex<[Option<String>; 2]>,
 }
 
+fn bucket_name(id: &str) -> String {
+    format!("topic-relay-{}-{:08x}", safe_name(id), crc32fast::hash(id.as_bytes()))
+}
+
+/// The services that the cluster's running relays have in their configuration. Telling takes up to one lease.
+pub async fn offered(dial: &Dial, id: &str) -> Linked<BTreeSet<String>> {
+    let mut store = KeyValue::open(dial, &bucket_name(id), bucket::KEY).await?;
+    let mut read = async || membership::Membership::parse(&store.get().await?.0).map_err(LinkError::Refused);
+    let before = read().await?.relays;
+    sleep(before.values().map(|member| member.lease).max().unwrap_or_default()).await;
+    let members = read().await?.relays.into_iter();
+    let running = members.filter(|(name, member)| before.get(name).is_none_or(|old| old.heartbeat != member.heartbeat));
+    Ok(running.flat_map(|(_, member)| member.offers).collect())
+}
+
 impl Membership {
     pub fn new(relay: Arc<Relay>, cluster: &Cluster, id: &str) -> Self {
         let name = format!("{}-{:06x}", gethostname::gethostname().display(), fastrand::u32(..1 << 24));
         info!("joining the cluster `{id}` as {name}");
         let bucket = |role, suffix| {
-            let name = format!("topic-relay-{}-{:08x}{suffix}", safe_name(id), crc32fast::hash(id.as_bytes()));
+            let name = bucket_name(id) + suffix;
             Bucket::new(relay.dial(&cluster.endpoint, "cluster"), role, name, cluster.lease / 5)
         };
         Self {

@@ -105,6 +105,7 @@ objects! {
         password_file: Option<String>,
         token: Option<String>,
         credentials_file: Option<String>,
+        inbox_prefix: Option<String>,
         tls: Option<Tls>,
     }
 
@@ -120,6 +121,8 @@ objects! {
         token: Option<String>,
         /// NATS only: a `.creds` file.
         credentials_file: Option<String>,
+        /// NATS only: what the subjects of replies start with, in place of `_INBOX`.
+        inbox_prefix: Option<String>,
         /// The longest pause between attempts to connect.
         #[schemars(range(min = 1, max = MAX_MS))]
         reconnect_interval_ms: Option<u64>,
@@ -256,6 +259,8 @@ objects! {
     struct ConverterParameters {
         /// For `$CSV_to_JSON`: one character.
         separator: Option<String>,
+        /// For `$CSV_to_JSON`: the names of the columns, for messages that have no header row.
+        columns: Option<Vec<String>>,
     }
 
     struct TopicProperties {

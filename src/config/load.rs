@@ -247,6 +247,7 @@ fn read_cluster(written: format::Cluster, has_id: bool, place: &Place, findings:
         password_file,
         token,
         credentials_file,
+        inbox_prefix,
         tls,
     } = written;
     let lease_ms = lease_ms.unwrap_or(3000);
@@ -259,6 +260,7 @@ fn read_cluster(written: format::Cluster, has_id: bool, place: &Place, findings:
         password_file,
         token,
         credentials_file,
+        inbox_prefix,
         tls,
         heartbeat_ms,
         reconnect_interval_ms,

@@ -2,6 +2,7 @@
 
 use url::Url;
 
+use crate::connector::is_prefix;
 use crate::topic::{Filter, path};
 
 pub(super) fn branch(text: &str) -> Result<Filter, String> {
@@ -47,4 +48,19 @@ pub fn origin(text: &str) -> Result<String, &'static str> {
 /// The name of an exchange or a queue.
 pub fn short_name(name: &str) -> Result<String, &'static str> {
     if (1..=255).contains(&name.len()) { Ok(name.into()) } else { Err("write a name of 1 to 255 bytes") }
+}
+
+pub(super) fn exchange(name: &str) -> Result<String, String> {
+    if matches!(name, "amq.direct" | "amq.fanout" | "amq.headers" | "amq.match") {
+        return Err(format!("`{name}` is not a topic exchange; name one that is, such as `amq.topic`"));
+    }
+    Ok(short_name(name)?)
+}
+
+/// A server's permissions write it with a final `.>`, so that may come along.
+pub(super) fn inbox_prefix(text: &str) -> Result<String, &'static str> {
+    let prefix = text.strip_suffix(".>").or(text.strip_suffix('.')).unwrap_or(text);
+    is_prefix(prefix)
+        .then(|| prefix.into())
+        .ok_or("write the start of a subject, such as `_INBOX_relay`, without spaces or wildcards")
 }

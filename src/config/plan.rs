@@ -11,7 +11,7 @@ use crate::demand::OnDemand;
 use crate::net::Secret;
 use crate::payload::{Typing, schema};
 use crate::server::{self, Persistence, Properties};
-use crate::topic::{Filter, Mapping, Selector};
+use crate::topic::{Filter, Mapping, Selector, path};
 
 #[derive(Clone, Debug, Default)]
 pub struct Plan {
@@ -84,6 +84,9 @@ pub struct TargetPlan {
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Shortfalls {
     pub source_never_resends: bool,
+    /// How long the source keeps the session, if that is less than was asked for.
+    pub source_forgets_after: Option<Duration>,
+    pub target_hides_streams: bool,
     pub target_never_confirms: bool,
     pub target_never_retains: bool,
 }
@@ -125,6 +128,33 @@ impl ServicePlan {
         self.selector.is_none() && matches!(self.reading, Reading::Queue(_) | Reading::Stream(..))
     }
 
+    /// The system names that may be written to `target`: those that the selector or the mapping spells out.
+    pub fn system_landings(&self, target: &TargetPlan) -> Vec<Filter> {
+        if target.queue.is_some() {
+            return vec![Filter::branch("")];
+        }
+        let patterns = self.selector.iter().flat_map(Selector::patterns);
+        let expressions = patterns.filter(|pattern| pattern.redis_start().is_some());
+        let spelled = self.image(target).into_iter().filter(|landing| path::is_system(landing.prefix()));
+        spelled.chain(expressions.filter_map(|pattern| target.mapping.image(pattern.cover()))).collect()
+    }
+
+    /// Whether the source keeps subscriptions and messages for it while it is away.
+    pub fn has_session(&self) -> bool {
+        self.reading == Reading::Durable && self.source.kind().profile().redelivers.is_some()
+    }
+
+    /// Whether it could be reading what `old` did, under another address or with another selector.
+    pub fn may_resume(&self, old: &Self) -> bool {
+        let is_same_stream = old.reading.stream().is_some() && self.reading.stream() == old.reading.stream();
+        self.source.kind() == old.source.kind() && (self.reading == old.reading || is_same_stream)
+    }
+
+    /// Whether it has a session, a queue or a consumer of its own at the source.
+    pub fn leaves_state(&self) -> bool {
+        self.has_session() || matches!(self.reading, Reading::Stream(..))
+    }
+
     /// Whether the source is known, without asking it, to have current values.
     pub fn has_values(&self) -> bool {
         self.source.kind().profile().retains || matches!(self.reading, Reading::StreamValues(_))
@@ -160,7 +190,14 @@ impl ServicePlan {
             }
             Some(_) if shortfalls.source_never_resends => "best effort: the source grants only QoS 0".into(),
             Some(_) if shortfalls.target_never_confirms => "best effort: the target takes only QoS 0".into(),
-            Some(which) => format!("at least once, for {which}"),
+            Some(which) => match shortfalls.source_forgets_after.map(|time| time.as_secs()) {
+                Some(seconds) => {
+                    format!(
+                        "at least once, for {which}, if the relay is back within the {seconds} s that the source grants its session"
+                    )
+                }
+                None => format!("at least once, for {which}"),
+            },
             None if self.has_values() => {
                 "best effort: updates are missed while the source link is down, but current values catch up".into()
             }
@@ -171,7 +208,14 @@ impl ServicePlan {
         } else {
             ""
         };
-        format!("{promise}. Delivered means that {}{values}", sink.confirms)
+        let confirms = match &target.queue {
+            Some(_) => "the broker has put it in the queue",
+            None if shortfalls.target_hides_streams => {
+                "the server has taken it. This user may not get replies, so no stream behind it can confirm"
+            }
+            None => sink.confirms,
+        };
+        format!("{promise}. Delivered means that {confirms}{values}")
     }
 }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::document::{Findings, Place};
 use super::format::{self, Server, Urls};
-use super::names::{branch, origin, separator, short_name};
+use super::names::{branch, exchange, inbox_prefix, origin, separator};
 use crate::connector::{Endpoint, Kind, Protocol, Watcher};
 use crate::net::{Secret, TlsFiles};
 use crate::server::{Settings, User};
@@ -74,6 +74,7 @@ fn common(server: &Server, mut endpoint: Endpoint, place: &Place, findings: &mut
     let specific = [
         ("token", server.token.is_some()),
         ("credentialsFile", server.credentials_file.is_some()),
+        ("inboxPrefix", server.inbox_prefix.is_some()),
         ("sessionExpiryMs", server.session_expiry_ms.is_some()),
         ("exchange", server.exchange.is_some()),
         ("separator", server.separator.is_some()),
@@ -156,6 +157,9 @@ fn read_protocol(protocol: &mut Protocol, server: &Server, place: &Place, findin
         Protocol::Nats(nats) => {
             nats.token = server.token.clone().map(Secret::Inline);
             nats.credentials_file = server.credentials_file.as_deref().map(|file| place.resolve(file));
+            if let Some(text) = &server.inbox_prefix {
+                nats.inbox_prefix = Some(findings.accept(&place.at("inboxPrefix"), inbox_prefix(text))?);
+            }
             nats.session_expiry = expiry(nats.session_expiry);
         }
         Protocol::Redis(redis) => {
@@ -165,8 +169,8 @@ fn read_protocol(protocol: &mut Protocol, server: &Server, place: &Place, findin
         }
         Protocol::RabbitMq(rabbitmq) => {
             rabbitmq.session_expiry = expiry(rabbitmq.session_expiry);
-            if let Some(exchange) = &server.exchange {
-                rabbitmq.exchange = findings.accept(&place.at("exchange"), short_name(exchange))?;
+            if let Some(name) = &server.exchange {
+                rabbitmq.exchange = findings.accept(&place.at("exchange"), exchange(name))?;
             }
         }
     }

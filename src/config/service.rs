@@ -287,17 +287,31 @@ fn converter(written: &PayloadConverter) -> Result<Converter, String> {
         let nearest = shape::nearest(&written.name, Converter::NAMES.map(|(name, _)| name)).unwrap_or_default();
         format!("`{:.60}` is not a converter; the nearest is `{nearest}`", written.name)
     })?;
-    match (
-        converter,
-        written.parameters.as_ref().and_then(|parameters| parameters.separator.as_ref()).map(String::as_bytes),
-    ) {
-        (converter, None) => Ok(converter),
-        (Converter::CsvToJson { .. }, Some(&[separator])) if !b"\"\r\n".contains(&separator) => {
-            Ok(Converter::CsvToJson { separator })
-        }
-        (Converter::CsvToJson { .. }, _) => {
-            Err("write one ASCII character as `separator`, such as \";\" or \"\\t\"".into())
-        }
-        _ => Err("only `$CSV_to_JSON` takes a `separator`; remove it".into()),
+    let (separator, columns) =
+        written.parameters.clone().map_or((None, None), |given| (given.separator, given.columns));
+    match converter {
+        Converter::CsvToJson { separator: usual, .. } => Ok(Converter::CsvToJson {
+            separator: separator.map_or(Ok(usual), |text| csv_separator(&text))?,
+            columns: columns.map(|names| csv_columns(&names)).transpose()?,
+        }),
+        _ if separator.is_some() => Err("only `$CSV_to_JSON` takes a `separator`; remove it".into()),
+        _ if columns.is_some() => Err("only `$CSV_to_JSON` takes `columns`; remove them".into()),
+        converter => Ok(converter),
     }
+}
+
+fn csv_separator(text: &str) -> Result<u8, String> {
+    match text.as_bytes() {
+        &[separator] if !b"\"\r\n".contains(&separator) => Ok(separator),
+        _ => Err("write one ASCII character as `separator`, such as \";\" or \"\\t\"".into()),
+    }
+}
+
+fn csv_columns(names: &[String]) -> Result<Vec<String>, String> {
+    let names: Vec<String> = names.iter().map(|name| name.trim().into()).collect();
+    let distinct: foldhash::HashSet<_> = names.iter().filter(|name| !name.is_empty()).collect();
+    if names.is_empty() || distinct.len() < names.len() {
+        return Err(r#"give each column a name of its own in `columns`, as in ["id", "city"]"#.into());
+    }
+    Ok(names)
 }

@@ -1,13 +1,20 @@
 //! A source and a sink behind plain async calls, for programs that are no relay. Neither reconnects.
 
+use std::collections::BTreeSet;
 use std::future::poll_fn;
+use std::sync::Arc;
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
+use tokio::time::timeout;
+
 use super::{Dial, LinkError, Linked, Reading, Sink, Source, Writing};
 use crate::demand::{Closing, Subscriptions};
-use crate::engine::{Refusal, SinkEvent, SourceEvent};
+use crate::engine::{Query, Refusal, Sighting, SinkEvent, SourceEvent};
 use crate::topic::{Address, Filter, Message, Naming, Selector};
+
+/// How long a broker must have sent no value for a look to be over.
+const QUIET: Duration = Duration::from_millis(400);
 
 pub struct Publisher {
     sink: Box<dyn Sink>,
@@ -28,15 +35,22 @@ fn refused(refusal: Refusal) -> LinkError {
     LinkError::Refused(match refusal {
         Refusal::InvalidName => "the server cannot take this name".into(),
         Refusal::TooLarge { limit } => format!("the message is larger than the server's limit of {limit} bytes"),
-        Refusal::Permanent(reason) | Refusal::Temporary(reason) | Refusal::Unavailable(reason) => reason,
+        Refusal::Unrouted => "no queue is bound for it".into(),
+        Refusal::Permanent(reason)
+        | Refusal::Temporary(reason)
+        | Refusal::Full(reason)
+        | Refusal::Unavailable(reason) => reason,
     })
 }
 
 impl Publisher {
     /// `image` holds every path that will be published to.
     pub async fn connect(dial: Dial, image: Filter) -> Linked<Self> {
+        Self::open(dial, Writing { image: vec![image], ..Writing::default() }).await
+    }
+
+    pub async fn open(dial: Dial, writing: Writing) -> Linked<Self> {
         let (naming, patience) = (dial.endpoint.naming(), dial.endpoint.patience());
-        let writing = Writing { image: vec![image], ..Writing::default() };
         Ok(Self { sink: dial.endpoint.clone().connector().sink(dial, writing).await?, naming, patience })
     }
 
@@ -50,6 +64,8 @@ impl Publisher {
                 for event in events.drain(..) {
                     match event {
                         SinkEvent::Confirmed(count) => unconfirmed -= count,
+                        // As with any other kind of server, a publisher needs no subscriber.
+                        SinkEvent::Refused(Refusal::Unrouted) => unconfirmed -= 1,
                         SinkEvent::Refused(refusal) => return Poll::Ready(Err(refused(refusal))),
                         SinkEvent::Denied { reason, .. } => return Poll::Ready(Err(LinkError::Refused(reason))),
                         _ => {}
@@ -79,6 +95,59 @@ impl Publisher {
             }
         })
         .await
+    }
+
+    /// The values that the server holds under this publisher's name. A broker is asked about `image`, and then about
+    /// each of the `expected` paths that it has not shown.
+    pub async fn copies(&mut self, image: &[Filter], expected: &[Arc<str>]) -> Linked<BTreeSet<Arc<str>>> {
+        let mut found = BTreeSet::new();
+        let Some(queue) = self.sink.capabilities().queue else {
+            self.sink.query(Query::List { checksum: fastrand::u64(..) });
+            while !self.hear(&mut found).await?.iter().any(|event| matches!(event, SinkEvent::Listed { .. })) {}
+            return Ok(found);
+        };
+        self.look(image, &mut found).await?;
+        let unseen: Vec<_> =
+            expected.iter().filter(|path| !found.contains(*path)).map(|path| Filter::exact(path)).collect();
+        for paths in unseen.chunks(queue.length / 4) {
+            self.look(paths, &mut found).await?;
+        }
+        Ok(found)
+    }
+
+    /// Subscribes until a probe has been answered with nothing around it, since values may trail the answers.
+    async fn look(&mut self, filters: &[Filter], found: &mut BTreeSet<Arc<str>>) -> Linked<()> {
+        for filter in filters {
+            self.sink.query(Query::Look(filter.clone()));
+        }
+        let mut is_answered = false;
+        while !is_answered {
+            self.sink.query(Query::Probe(fastrand::u64(..)));
+            while let Ok(events) = timeout(QUIET, self.hear(found)).await {
+                is_answered |= events?.iter().any(|event| matches!(event, SinkEvent::Probed(_)));
+            }
+        }
+        for filter in filters {
+            self.sink.query(Query::EndLook(filter.clone()));
+        }
+        Ok(())
+    }
+
+    /// At least one event. Safe to cancel.
+    async fn hear(&mut self, found: &mut BTreeSet<Arc<str>>) -> Linked<Vec<SinkEvent>> {
+        let mut events = Vec::new();
+        poll_fn(|cx| {
+            self.sink.flush(cx, true)?;
+            while self.sink.read(cx, &mut events)? && events.is_empty() {}
+            if events.is_empty() { Poll::Pending } else { Poll::Ready(Ok::<_, LinkError>(())) }
+        })
+        .await?;
+        for event in &events {
+            if let SinkEvent::Seen(path, Sighting::Ours { .. }) = event {
+                found.insert(path.clone());
+            }
+        }
+        Ok(events)
     }
 
     pub async fn close(mut self) {
@@ -130,7 +199,7 @@ impl Subscriber {
 
     fn take(&mut self, event: SourceEvent) -> Linked<()> {
         match event {
-            SourceEvent::Probed(_) => {}
+            SourceEvent::Probed(_) | SourceEvent::Witness(_) => {}
             SourceEvent::Answered { refusal: Some(reason), .. } => {
                 return Err(LinkError::Refused(format!("the subscription is refused: {reason}")));
             }

@@ -1,15 +1,15 @@
 //! Where a server is, how to log in to it, and what the relay calls itself there.
 
-use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
 use parking_lot::Mutex;
 use percent_encoding::percent_decode_str;
 use url::Url;
 
-use super::{Connector, Kind, LinkError, Linked, Protocol, Scheme, Watcher};
+use super::{Connector, Kind, LinkError, Linked, Protocol, Scheme, Streams, Watcher};
 use crate::net::{Secret, TlsFiles};
 use crate::server::Server;
 use crate::topic::Naming;
@@ -164,8 +164,6 @@ pub struct Identity {
     pub tenant: String,
 }
 
-pub(crate) type Streams = BTreeMap<String, Vec<String>>;
-
 /// One attempt to connect.
 #[derive(Clone)]
 pub struct Dial {
@@ -175,8 +173,9 @@ pub struct Dial {
     /// The service, or service and fanout member, that the link is for.
     pub user: String,
     pub embedded: Option<Server>,
-    /// The server's streams, each with its filters, as last listed on any connection of this link.
-    pub(crate) streams: Arc<Mutex<Option<Streams>>>,
+    /// What the connections of this link have learned: the streams that take its messages, and the largest that it read.
+    pub(crate) streams: Arc<Mutex<Streams>>,
+    pub(crate) largest_read: Arc<AtomicU64>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -207,6 +206,7 @@ impl Dial {
             user: "client".into(),
             embedded: None,
             streams: Arc::default(),
+            largest_read: Arc::default(),
         }
     }
 

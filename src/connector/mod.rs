@@ -22,7 +22,7 @@ pub use client::{Publisher, Subscriber};
 pub use endpoint::{Dial, Endpoint, Identity, safe_name};
 pub use interest::{InterestSet, Listener, News};
 pub use mqtt::Mqtt;
-pub use nats::{KeyValue, Nats};
+pub use nats::{KeyValue, Nats, Streams, is_prefix};
 pub use rabbitmq::RabbitMq;
 pub use redis::Redis;
 pub use watcher::{Signal, Watcher};
@@ -134,6 +134,9 @@ pub enum LinkError {
     /// The server cannot be reached, or the link broke. Try again.
     #[error("{0}")]
     Down(String),
+    /// The other end closed the link, with no reason that rules out the messages in flight. Try again.
+    #[error("{0}")]
+    Closed(String),
     /// The server is there, but a login, a right or a setting is wrong. Somebody has to act.
     #[error("{0}")]
     Refused(String),
@@ -151,13 +154,15 @@ impl LinkError {
     /// For a link that fails before the server's first word, as it does when only one side speaks TLS.
     fn at_greeting(self) -> Self {
         match self {
-            Self::Down(text) => Self::Down(format!("{text}; if this lasts, check that the URL's scheme fits the port")),
+            Self::Down(text) | Self::Closed(text) => {
+                Self::Down(format!("{text}; if this lasts, check that the URL's scheme fits the port"))
+            }
             other => other,
         }
     }
 
     fn about(mut self, subject: &str) -> Self {
-        let (Self::Down(text) | Self::Refused(text) | Self::Poisoned(text)) = &mut self;
+        let (Self::Down(text) | Self::Closed(text) | Self::Refused(text) | Self::Poisoned(text)) = &mut self;
         *text = format!("{subject}: {text}");
         self
     }
@@ -183,6 +188,11 @@ pub trait Connector: Sync {
     fn source(&self, dial: Dial, reading: Reading) -> BoxFuture<'static, Linked<Box<dyn Source>>>;
 
     fn sink(&self, dial: Dial, writing: Writing) -> BoxFuture<'static, Linked<Box<dyn Sink>>>;
+
+    /// The session, queue or consumer that the server keeps for this service, in words. With `removes`, it is deleted.
+    fn kept(&self, _dial: Dial, _reading: Reading, _removes: bool) -> BoxFuture<'static, Linked<Option<String>>> {
+        Box::pin(async { Ok(None) })
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -216,8 +226,6 @@ pub struct Writing {
     pub image: Vec<Filter>,
     /// While the relay is away, a topic-relay server is to keep the copies that somebody subscribes to.
     pub lingers: bool,
-    /// Messages may be renamed or split, so one that the source identifies can become several on this server.
-    pub multiplies: bool,
 }
 
 pub trait Link: Send {
@@ -237,9 +245,19 @@ pub trait Source: Link + SourcePort {
     fn is_downgraded(&self) -> bool {
         false
     }
+
+    /// How long the server keeps the session, if that is less than was asked for.
+    fn shortened_expiry(&self) -> Option<Duration> {
+        None
+    }
 }
 
 pub trait Sink: Link + SinkPort {
+    /// Whether a stream could take messages without being able to say so.
+    fn hides_streams(&self) -> bool {
+        false
+    }
+
     /// Appends what has arrived. Returns whether more may be ready at once.
     fn read(&mut self, cx: &mut Context<'_>, events: &mut Vec<SinkEvent>) -> Linked<bool>;
 }
@@ -249,5 +267,6 @@ pub mod fuzz {
     //! The parsers of this module, for the fuzz targets.
     pub use super::mqtt::{fuzz_log as mosquitto_log, fuzz_packets as mqtt_packets};
     pub use super::nats::fuzz_frames as nats_frames;
+    pub use super::rabbitmq::fuzz_frames as amqp_frames;
     pub use super::redis::fuzz_replies as redis_replies;
 }

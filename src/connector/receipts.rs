@@ -58,6 +58,11 @@ impl Receipts {
         }
     }
 
+    pub fn is_answered(&self, ticket: u64) -> bool {
+        let slot = ticket.checked_sub(self.first_ticket).and_then(|at| self.awaited.get(at as usize));
+        slot.is_none_or(|(_, answer)| answer.is_some())
+    }
+
     pub fn needs_fence(&self) -> bool {
         self.plain_end > self.fences.back().copied().unwrap_or(self.fenced)
     }

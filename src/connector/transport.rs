@@ -1,6 +1,7 @@
 //! Opens the byte stream to a server: TCP, then TLS, then WebSocket, as the URL asks.
 
 use std::io;
+use std::io::ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof};
 use std::net::SocketAddr;
 use std::pin::Pin;
 use std::sync::Arc;
@@ -83,6 +84,9 @@ impl From<io::Error> for LinkError {
             Some(tls) => {
                 Self::Refused(format!("TLS failed: {tls}; check the URL's scheme and host name, and the `tls` files"))
             }
+            None if matches!(error.kind(), ConnectionReset | BrokenPipe | UnexpectedEof) => {
+                Self::Closed(error.to_string())
+            }
             None => Self::Down(error.to_string()),
         }
     }
@@ -112,7 +116,10 @@ impl Tunnel {
 impl AsyncRead for Tunnel {
     fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
         while self.unread.is_empty() {
-            match ready!(self.socket.poll_next_unpin(cx)).transpose().map_err(io::Error::other)? {
+            match ready!(self.socket.poll_next_unpin(cx))
+                .transpose()
+                .map_err(|error| io::Error::new(ConnectionReset, error))?
+            {
                 Some(Message::Binary(data)) => self.unread = data,
                 Some(_) => {}
                 None => break,

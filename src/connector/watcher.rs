@@ -70,7 +70,9 @@ impl Watcher {
                 "subscriptions older than the relay's connection are counted but not named, and other brokers give no signal",
             ),
             Self::NatsConnz { interval } => (
-                format!("CONNZ, polled every {interval:?} (set `demand.leafUrl` to have it pushed)"),
+                format!(
+                    "CONNZ, polled every {interval:?}, or less often on a large server (set `demand.leafUrl` to have it pushed)"
+                ),
                 "other accounts, and streams, are not seen",
             ),
             Self::NatsLeaf(leaf) => (
@@ -104,19 +106,20 @@ impl Watcher {
         match self.clone() {
             Self::RelayWatch => relay::watch(dial, interest).boxed(),
             Self::MosquittoLog => mqtt::watch::run(dial, interest).boxed(),
-            Self::NatsConnz { interval } => nats::watch::connz(dial, interval, interest).boxed(),
-            Self::NatsLeaf(leaf) => nats::watch::leaf(dial.through(leaf.clone()), interest)
+            Self::NatsConnz { interval } => nats::connz::watch(dial, interval, interest).boxed(),
+            Self::NatsLeaf(leaf) => nats::leaf::watch(dial.through(leaf.clone()), interest)
                 .map_err(move |error| error.about(&format!("`demand.leafUrl` {leaf}")))
                 .boxed(),
             Self::RedisChannels { interval } => redis::watch::run(dial, interval, interest).boxed(),
-            Self::RabbitBindings { management, interval } => {
-                rabbitmq::watch::run(dial, management, interval, interest).boxed()
-            }
+            Self::RabbitBindings { interval, .. } => rabbitmq::watch::run(dial, interval, interest).boxed(),
         }
     }
 }
 
-/// The time from the end of one poll to the start of the next. Polling takes at most a tenth of the time.
-pub(super) fn poll_pause(interval: Duration, took: Duration) -> Duration {
-    interval.saturating_sub(took).max(took * 9).min(interval.max(Duration::from_secs(2)))
+/// The time from the end of one poll to the start of the next, such that polling takes a 40th of the server's time.
+///
+/// A small answer that was slow to come shows distance or a stall, and not work.
+pub(super) fn poll_pause(interval: Duration, took: Duration, answer_bytes: usize) -> Duration {
+    let work = took.min(Duration::from_millis(2) + Duration::from_micros(2 * answer_bytes as u64));
+    interval.saturating_sub(took).max(work * 39)
 }

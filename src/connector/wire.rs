@@ -21,6 +21,7 @@ pub(super) struct Wire {
     stream: Box<dyn Stream>,
     pub input: BytesMut,
     pub output: BytesMut,
+    pub received_bytes: usize,
     pub keep_alive: KeepAlive,
     /// What to send at each heartbeat. Empty until the handshake is over.
     pub ping: Vec<u8>,
@@ -29,7 +30,6 @@ pub(super) struct Wire {
     /// How reading ended. It is reported only once what came before it has been decoded.
     ended: Option<LinkError>,
     write_failed: bool,
-    has_heard: bool,
 }
 
 impl Wire {
@@ -43,7 +43,7 @@ impl Wire {
             read_size: 2 * MIN_READ_BYTES,
             ended: None,
             write_failed: false,
-            has_heard: false,
+            received_bytes: 0,
         }
     }
 
@@ -63,7 +63,9 @@ impl Wire {
 
     /// Reads what has arrived. Returns whether to call again without waiting.
     pub fn fill(&mut self, cx: &mut Context<'_>) -> Linked<bool> {
-        self.ended.take().map_or(Ok(()), |error| Err(if self.has_heard { error } else { error.at_greeting() }))?;
+        self.ended
+            .take()
+            .map_or(Ok(()), |error| Err(if self.received_bytes > 0 { error } else { error.at_greeting() }))?;
         if self.input.len() > MAX_FRAME_BYTES {
             return Err(LinkError::Down("the server sent an oversized frame".into()));
         }
@@ -78,14 +80,14 @@ impl Wire {
             }
             self.ended = match poll_read_buf(Pin::new(&mut self.stream), cx, &mut self.input) {
                 Poll::Pending => break false,
-                Poll::Ready(Ok(0)) => Some(LinkError::Down("the server closed the connection".into())),
+                Poll::Ready(Ok(0)) => Some(LinkError::Closed("the server closed the connection".into())),
                 Poll::Ready(Ok(_)) => continue,
                 Poll::Ready(Err(error)) => Some(error.into()),
             };
             break true;
         };
         self.keep_alive.moved(self.input.len() - before);
-        self.has_heard |= !self.input.is_empty();
+        self.received_bytes = self.received_bytes.saturating_add(self.input.len() - before);
         Ok(more)
     }
 

@@ -92,7 +92,7 @@ impl Backlog {
     /// For a queue that the store has never held.
     pub fn empty(disk: Arc<dyn Disk>, queue: Arc<str>, naming: Naming, limits: Limits) -> Self {
         let (counters, flight, retry, loaded, fresh, newest) = Default::default();
-        let spool = Spool::empty(disk, queue, naming);
+        let spool = Spool::empty(disk, queue, naming, limits.disk_bytes);
         Self { counters, limits, flight, retry, loaded, spool, fresh, next: 0, saved_to: 0, behind: false, newest }
     }
 
@@ -312,6 +312,12 @@ impl Backlog {
         let stuck = self.lacks_disk() || self.spool.bytes() >= self.limits.disk_bytes;
         (self.is_over_memory() && stuck && self.limits.when_full == WhenFull::Block)
             || self.fresh.bytes > self.limits.memory_bytes + 2 * WRITE_BYTES
+    }
+
+    /// Whether a new message could go to disk, or else would not be waited for.
+    pub fn can_spool(&self) -> bool {
+        self.limits.when_full == WhenFull::DropOldest
+            || (!self.lacks_disk() && self.spool.bytes() < self.limits.disk_bytes)
     }
 
     /// Whether everything pending is on disk, or never can be, and the disk holds nothing else.

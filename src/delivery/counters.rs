@@ -17,6 +17,8 @@ pub enum DropReason {
     /// A newer value took its place, with `STREAMING` or `SIMPLE`.
     Superseded,
     Refused,
+    /// No queue was bound for it.
+    Unrouted,
     /// A converter or a schema could not take it.
     InvalidPayload,
     /// Its part of the spool was unreadable.

@@ -11,8 +11,9 @@ use super::Item;
 use crate::store::{Change, Disk, Header, Reply, catalog};
 use crate::topic::{Address, Meta, Naming, StoredAction, StoredMessage, TopicType};
 
-/// The store rounds a record up to a power of two, so a chunk stays just under one.
-const CHUNK_BYTES: usize = 248 << 10;
+/// A chunk stays on disk until its last item is finished with, so it is a small part of the spool's limit.
+const CHUNKS: u64 = 64;
+const MAX_CHUNK_BYTES: u64 = 256 << 10;
 const RETRY_MS: u64 = 1000;
 /// How stale the stored floor may be. Messages confirmed within this time repeat after a crash.
 const FLOOR_LAG_MS: u64 = 100;
@@ -88,11 +89,18 @@ pub(super) struct Spool {
     written_at: u64,
     writing: Option<Writing>,
     reading: Option<(Reply<Option<Bytes>>, u64)>,
-    failure: Option<(String, u64)>,
+    chunk_bytes: usize,
+    /// Each with its time. A disk that is full can still be read.
+    write_failure: Option<(String, u64)>,
+    read_failure: Option<(String, u64)>,
+}
+
+fn is_rested(failure: &Option<(String, u64)>, now: u64) -> bool {
+    failure.as_ref().is_none_or(|(_, at)| now.abs_diff(*at) >= RETRY_MS)
 }
 
 impl Spool {
-    pub fn empty(disk: Arc<dyn Disk>, queue: Arc<str>, naming: Naming) -> Self {
+    pub fn empty(disk: Arc<dyn Disk>, queue: Arc<str>, naming: Naming, max_bytes: u64) -> Self {
         let (chunks, obsolete) = Default::default();
         Self {
             disk,
@@ -106,7 +114,9 @@ impl Spool {
             written_at: 0,
             writing: None,
             reading: None,
-            failure: None,
+            chunk_bytes: (max_bytes / CHUNKS).min(MAX_CHUNK_BYTES) as usize,
+            write_failure: None,
+            read_failure: None,
         }
     }
 
@@ -124,12 +134,16 @@ impl Spool {
                 begun.extend(decode(&body, &self.naming).into_iter().filter(|item| item.ordinal >= catalog.floor));
                 unread = 0;
             }
-            self.bytes += header.bytes;
-            self.unread += unread;
-            self.chunks.push_back(Chunk { header, unread });
+            self.add(Chunk { header, unread });
         }
         self.stored_floor = catalog.floor;
         (begun, next)
+    }
+
+    fn add(&mut self, chunk: Chunk) {
+        self.bytes += chunk.header.stored_bytes();
+        self.unread += chunk.unread;
+        self.chunks.push_back(chunk);
     }
 
     pub fn queue(&self) -> &str {
@@ -149,11 +163,12 @@ impl Spool {
     }
 
     pub fn failure(&self) -> Option<&str> {
-        self.failure.as_ref().map(|(cause, _)| cause.as_str())
+        self.write_failure.as_ref().or(self.read_failure.as_ref()).map(|(cause, _)| cause.as_str())
     }
 
     pub fn forget_failure(&mut self) {
-        self.failure = None;
+        self.write_failure = None;
+        self.read_failure = None;
     }
 
     /// The end of what the write in flight holds.
@@ -162,11 +177,7 @@ impl Spool {
     }
 
     pub fn can_write(&self, now: u64) -> bool {
-        self.writing.is_none() && self.is_rested(now)
-    }
-
-    fn is_rested(&self, now: u64) -> bool {
-        self.failure.as_ref().is_none_or(|(_, at)| now.abs_diff(*at) >= RETRY_MS)
+        self.writing.is_none() && is_rested(&self.write_failure, now)
     }
 
     /// Whether the disk holds nothing that it should not.
@@ -181,9 +192,10 @@ impl Spool {
             if room == 0 {
                 break;
             }
-            if put.last().is_none_or(|(_, body)| body.len() + item.weight() > CHUNK_BYTES) {
+            if put.last().is_none_or(|(_, body)| body.len() + item.weight() > self.chunk_bytes) {
                 // A write that has filled one chunk is likely to fill the next.
-                let body = Vec::with_capacity(if put.is_empty() { 0 } else { CHUNK_BYTES });
+                let body = Vec::with_capacity(if put.is_empty() { 0 } else { self.chunk_bytes });
+                room = room.saturating_sub(Header::OVERHEAD);
                 put.push((Header { key: item.ordinal, at: item.at, ..Header::default() }, body));
             }
             let Some((header, body)) = put.last_mut() else { break };
@@ -213,8 +225,8 @@ impl Spool {
             return false;
         };
         let Some((_, headers, deleted, floor)) = self.writing.take() else { return false };
-        self.failure = outcome.err().map(|cause| (cause, now));
-        if let Some((cause, _)) = &self.failure {
+        self.write_failure = outcome.err().map(|cause| (cause, now));
+        if let Some((cause, _)) = &self.write_failure {
             error!("`{}` cannot be spooled: {cause}", self.queue);
             self.obsolete.extend(deleted);
             return true;
@@ -222,21 +234,20 @@ impl Spool {
         self.stored_floor = floor;
         for header in headers {
             let unread = release(header.end);
-            self.bytes += header.bytes;
-            self.unread += unread;
-            self.chunks.push_back(Chunk { header, unread });
+            self.add(Chunk { header, unread });
         }
         true
     }
 
     /// Reads the next chunk back. Gives its items, and how many more it should have had.
     pub fn poll_read(&mut self, now: u64) -> Option<(Vec<Item>, usize)> {
-        if self.reading.is_none() && self.is_rested(now) {
+        if self.reading.is_none() && is_rested(&self.read_failure, now) {
             self.reading = self.first_unread().map(|header| (self.disk.read(&self.queue, header.key), header.key));
         }
         let outcome = self.reading.as_mut()?.0.take()?;
         let (_, key) = self.reading.take()?;
-        let body = outcome.map_err(|cause| self.failure = Some((cause, now))).ok()?;
+        self.read_failure = outcome.as_ref().err().map(|cause| (cause.clone(), now));
+        let body = outcome.ok()?;
         let Some(chunk) = self.chunks.iter_mut().find(|chunk| chunk.header.key == key) else {
             return Some((Vec::new(), 0));
         };
@@ -251,7 +262,7 @@ impl Spool {
     /// Forgets the oldest chunk, and says how many unread items went with it.
     pub fn discard_oldest(&mut self) -> Option<usize> {
         let Chunk { header, unread } = self.chunks.pop_front()?;
-        self.bytes -= header.bytes;
+        self.bytes -= header.stored_bytes();
         self.unread -= unread;
         self.obsolete.push(header.key);
         Some(unread)

@@ -67,7 +67,9 @@ impl OnDemand {
             }
             Opens::Backwards(inverse) => inverse.apply(&cut),
             Opens::SamePath { source_branch } => match cut.intersect(source_branch) {
-                Some(whole) if whole == *asked.cover() => return vec![Want { source: asked.clone(), check: None }],
+                Some(whole) if whole == *asked.cover() && asked.redis_start().is_none() => {
+                    return vec![Want { source: asked.clone(), check: None }];
+                }
                 part => part.into_iter().collect(),
             },
         };

@@ -286,6 +286,18 @@ impl Subscriptions {
         self.refused.iter().map(|(pattern, reason)| (pattern, reason.as_str()))
     }
 
+    /// Every pattern that the source may hold, or is being asked for.
+    pub fn held(&self) -> impl Iterator<Item = &Pattern> {
+        let sent = self.entries.iter().filter(|(_, entry)| !matches!(entry.state, State::Closed | State::Refused));
+        let fetches = self.in_flight.values().chain(&self.fetches).filter_map(Step::pattern);
+        sent.map(|(pattern, _)| pattern).chain(fetches)
+    }
+
+    /// How many patterns are wanted or held.
+    pub fn count(&self) -> usize {
+        self.entries.len()
+    }
+
     pub fn is_empty(&self) -> bool {
         self.entries.is_empty()
     }

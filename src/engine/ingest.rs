@@ -24,22 +24,23 @@ const REENTRIES: usize = 512;
 impl<S: Stage> Engine<S> {
     /// Takes a batch from the source.
     pub fn handle_source(&mut self, events: &mut Vec<SourceEvent>, source: &mut dyn SourcePort) {
-        let before = self.messages_in;
+        let before = self.session.position;
         if !events.is_empty() {
             self.session.progressed = self.turn.now;
         }
         for event in events.drain(..) {
             match event {
                 SourceEvent::Message { name, tag, number, message } => {
-                    self.count_packet(number, source);
-                    self.accept(&name, tag, number, &message, source);
+                    if self.count_packet(number, source) {
+                        self.accept(&name, tag, number, &message, source);
+                    }
                 }
+                SourceEvent::Witness(number) => _ = self.count_packet(number, source),
                 SourceEvent::Answered { request, refusal } => self.answered(request, refusal),
                 SourceEvent::Probed(number) => self.probed(number, source),
             }
         }
-        self.session.position += self.messages_in - before;
-        if self.messages_in > before && source.awaits_acknowledgement() {
+        if self.session.position > before && source.awaits_acknowledgement() {
             self.acks.push(self.turn.batch, Origin::Source(self.session.position));
         }
     }
@@ -271,6 +272,7 @@ impl<S: Stage> Engine<S> {
             if let Some((entry, item)) = self.targets[index].aside_mut().poll_resend() {
                 let target = Some(self.targets[index].policy().settings.name.clone());
                 self.acks.push(self.turn.batch, Origin::Aside { target, entry });
+                self.targets[index].sender.suspects.pardon();
                 self.resend_to(index, item);
                 count += 1;
             }

@@ -1,6 +1,6 @@
 //! Notices what a source drops without a word, and paces the relay's own requests so that they cause no such loss.
 //!
-//! There are three signs. A gap in the packet identifiers, and a probe whose answer never comes, are proof. A probe
+//! There are three signs. A gap in the packet identifiers (`gaps.rs`), and a probe whose answer never comes, are proof. A probe
 //! whose answer comes behind nearly a full queue of messages is a suspicion, and all there is to go by at QoS 0.
 
 use std::collections::VecDeque;
@@ -11,47 +11,9 @@ use super::port::Queue;
 /// After this long without an answer, a probe finds out whether it was lost.
 const PROBE_AFTER: Duration = Duration::from_secs(1);
 const PROBE_SPACING: Duration = Duration::from_millis(100);
-const LULL: Duration = Duration::from_millis(500);
+pub(super) const LULL: Duration = Duration::from_millis(500);
 /// A suspicion is acted on no more often than this, which doubles each time, since the values may all be right.
 const SUSPICION_PAUSES: (Duration, Duration) = (Duration::from_secs(2), Duration::from_secs(600));
-/// A broker that reuses identifiers goes back by less than this.
-const STEP_BACK: u16 = 1024;
-
-/// Follows the packet identifiers of one connection.
-#[derive(Default)]
-pub(super) enum Packets {
-    #[default]
-    Unseen,
-    First(u16),
-    Counting(u16),
-    /// They do not count the messages, so their gaps say nothing.
-    Arbitrary,
-}
-
-impl Packets {
-    /// The first of the identifiers that were skipped before this one, and how many they are.
-    #[inline]
-    pub fn gap_before(&mut self, id: u16) -> Option<(u16, u16)> {
-        let (last, is_counting) = match *self {
-            Self::Unseen => {
-                *self = Self::First(id);
-                return None;
-            }
-            Self::Arbitrary => return None,
-            Self::First(last) => (last, false),
-            Self::Counting(last) => (last, true),
-        };
-        let expected = last % u16::MAX + 1;
-        let skipped = if id >= expected { id - expected } else { u16::MAX - (expected - id) };
-        *self = match skipped {
-            0 => Self::Counting(id),
-            _ if id == 1 || skipped > u16::MAX - STEP_BACK => Self::Arbitrary,
-            _ if is_counting => Self::Counting(id),
-            _ => Self::First(id),
-        };
-        (skipped > 0 && matches!(self, Self::Counting(_))).then_some((expected, skipped))
-    }
-}
 
 /// What to do now that the source is calm again.
 #[derive(Debug, PartialEq)]
@@ -153,6 +115,11 @@ impl Overflow {
         !std::mem::replace(&mut self.is_proven, true)
     }
 
+    /// The link has been away for a moment, in which only values without a packet identifier can have been missed.
+    pub fn note_interruption(&mut self) {
+        self.is_suspected |= self.has_unnumbered_values;
+    }
+
     /// Whether a loss that follows a replay is that replay's doing, when the source is known to hold so many values.
     pub fn blames_replay(&self, values: usize) -> bool {
         self.queue.may_overflow_at(values) || self.news < self.queue.length / 4
@@ -245,28 +212,4 @@ impl Overflow {
 /// A request brings up to three packets: its answer, a value, and the answer to the request that ends it.
 pub(super) fn widest_window(queue: Queue) -> usize {
     (queue.length / 4).max(1)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn gaps(ids: &[u16]) -> Vec<(u16, u16)> {
-        let mut packets = Packets::default();
-        ids.iter().filter_map(|id| packets.gap_before(*id)).collect()
-    }
-
-    #[test]
-    fn a_gap_counts_on_a_broker_that_numbers_its_messages() {
-        assert_eq!(gaps(&[7, 8, 12, 13, 50_000]), [(9, 3), (14, 49_986)]);
-        assert_eq!(gaps(&[65_534, 65_535, 1, 2]), []);
-        assert_eq!(gaps(&[65_533, 65_534, 3]), [(65_535, 3)]);
-    }
-
-    #[test]
-    fn identifiers_that_are_reused_or_random_show_no_gap() {
-        assert_eq!(gaps(&[1, 2, 3, 1, 2, 4, 9]), []);
-        assert_eq!(gaps(&[5, 6, 7, 5, 9]), []);
-        assert_eq!(gaps(&[900, 31_000, 44_000, 7000]), []);
-    }
 }

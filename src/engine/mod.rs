@@ -18,10 +18,12 @@
 mod acks;
 mod batch;
 mod first_values;
+mod gaps;
 mod ingest;
 mod inspector;
 mod interest;
 mod loss;
+mod losses;
 mod mirror;
 mod offer;
 mod policy;
@@ -34,19 +36,23 @@ mod routes;
 mod second_copies;
 mod sender;
 mod session;
+mod session_record;
 mod stage;
+mod suspects;
 mod target;
 mod values;
 
 pub use first_values::FIRST_VALUE_BUCKETS;
+pub use losses::Losses;
 pub use policy::{Bounds, Keeping, Policy, TargetSettings};
 pub use port::{
-    Numbering, Query, Queue, Refusal, Replay, Sighting, SinkCapabilities, SinkEvent, SinkPort, SourceCapabilities,
-    SourceEvent, SourcePort,
+    LinkEnd, Numbering, Query, Queue, Refusal, Replay, Sighting, SinkCapabilities, SinkEvent, SinkPort,
+    SourceCapabilities, SourceEvent, SourcePort,
 };
 pub use record::Record;
 pub use routes::Routes;
-pub use session::{Losses, Reconnect};
+pub use session::Reconnect;
+pub use session_record::SessionRecord;
 pub use stage::{Outputs, Stage};
 pub use target::{Departure, Stored, Target};
 
@@ -56,6 +62,7 @@ use crate::delivery::{Aside, Backlog};
 use crate::demand::Subscriptions;
 use crate::topic::{Naming, Pattern};
 use acks::{Acks, Origin};
+use gaps::Gaps;
 use loss::Overflow;
 use reconciler::Source;
 use resync::Resync;
@@ -107,6 +114,7 @@ pub struct Engine<S: Stage> {
     values: Values,
     resync: Resync,
     session: Session,
+    session_record: Option<SessionRecord>,
     acks: Acks<S::Held>,
     /// How many messages the source is next to be told of.
     acknowledged: Option<u64>,
@@ -116,7 +124,18 @@ pub struct Engine<S: Stage> {
 }
 
 impl<S: Stage> Engine<S> {
-    pub fn new(settings: Settings, stage: S, aside: Aside, now: Instant) -> Self {
+    /// A `session_record` is for a source that keeps subscriptions while the relay is away.
+    pub fn new(
+        settings: Settings,
+        stage: S,
+        aside: Aside,
+        mut session_record: Option<SessionRecord>,
+        now: Instant,
+    ) -> Self {
+        let mut subscriptions = Subscriptions::default();
+        if let Some(record) = &mut session_record {
+            record.restore(&mut subscriptions);
+        }
         Self {
             stage,
             aside,
@@ -124,7 +143,8 @@ impl<S: Stage> Engine<S> {
             bytes_in: 0,
             losses: Losses::default(),
             targets: Vec::new(),
-            subscriptions: Subscriptions::default(),
+            subscriptions,
+            session_record,
             routes: Routes::new(settings.naming, settings.bounds),
             values: Values::new(settings.bounds.value_bytes),
             resync: Resync::new(),
@@ -159,6 +179,7 @@ impl<S: Stage> Engine<S> {
 
     /// Moves messages to and from the disk, and works out what is safe. Returns whether there is more to do at once.
     pub fn save(&mut self) -> bool {
+        self.save_session();
         let mut more = self.aside.poll(self.turn.millis);
         for target in &mut self.targets {
             more |= target.save(!self.acks.is_empty(), self.settings.acknowledges_from_disk, self.turn);
@@ -201,6 +222,7 @@ impl<S: Stage> Engine<S> {
     pub fn is_at_rest(&self) -> bool {
         !(self.resync.is_busy()
             || self.session.overflow.as_ref().is_some_and(Overflow::is_busy)
+            || self.session.gaps.as_ref().is_some_and(Gaps::is_busy)
             || self.stage.backlogs().next().is_some()
             || self.targets.iter().any(Target::is_busy))
     }
@@ -218,6 +240,13 @@ impl<S: Stage> Engine<S> {
     /// The source stays unread while a target is swapped, so that its successor misses nothing.
     pub fn is_listening(&self) -> bool {
         self.is_steady() && !self.is_blocked()
+    }
+
+    /// A queue may count each connection against the messages that it has sent and not heard of, and in the end discard
+    /// them. So it is not consumed until there is somewhere to put them.
+    pub fn may_connect(&self) -> bool {
+        let can_secure = |target: &Target| target.can_secure(self.settings.acknowledges_from_disk);
+        !self.settings.reads_queue || self.targets.iter().all(can_secure)
     }
 
     pub fn is_blocked(&self) -> bool {
@@ -243,8 +272,9 @@ impl<S: Stage> Engine<S> {
         let is_left_to_source = self.awaits_acknowledgement() && !self.settings.acknowledges_from_disk;
         let mut leaving = self.targets.iter().filter(|target| target.is_leaving());
         let is_stage_done = || self.aside.is_at_rest() && self.stage.backlogs().all(Backlog::is_at_rest);
+        let is_recorded = self.session_record.as_ref().is_none_or(SessionRecord::is_at_rest);
         leaving.all(|target| target.has_drained(is_left_to_source, self.turn.now))
-            && (!self.is_closing || is_stage_done())
+            && (!self.is_closing || (is_stage_done() && is_recorded))
     }
 
     pub fn awaits_acknowledgement(&self) -> bool {

@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::port::SinkCapabilities;
 use crate::delivery::{DropReason, Limits, WhenFull};
 use crate::payload::sniff;
-use crate::topic::{Address, Condition, Digest, Filter, Inverse, Mapping, Message, Naming};
+use crate::topic::{Address, Condition, Digest, Filter, Inverse, Mapping, Message, Naming, path};
 
 /// How much the engine keeps of what grows with the number of names. `docs/values.md` states these.
 #[derive(Clone, Copy, Debug)]
@@ -73,8 +73,8 @@ pub struct TargetSettings {
     pub keeps_history: bool,
     /// The source is a stream, in which a removal is a message like any other.
     pub reads_stream: bool,
-    /// System names can come although no selector spells them out.
-    pub guards_system: bool,
+    /// The system names that may be written.
+    pub system_landings: Vec<Filter>,
     pub max_message_bytes: usize,
     pub limits: Limits,
     pub retries: u32,
@@ -154,6 +154,12 @@ impl Policy {
     /// False for a copy that only an earlier configuration could have made, and which no listing covers.
     pub fn may_write(&self, path: &str) -> bool {
         self.image.iter().any(|all| all.matches(path))
+    }
+
+    /// Whether writing there could command the server, although the configuration does not ask for that.
+    #[inline]
+    pub fn is_reserved(&self, path: &str) -> bool {
+        path::is_system(path) && !self.settings.system_landings.iter().any(|spelled| spelled.matches(path))
     }
 
     pub fn is_in_scope(&self, source: &str) -> bool {

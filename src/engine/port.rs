@@ -77,6 +77,8 @@ pub enum SourceEvent {
         refusal: Option<String>,
     },
     Probed(u64),
+    /// Answers [`SourcePort::witness`]. It is acknowledged as a message is, and has a packet identifier.
+    Witness(u64),
 }
 
 pub trait SourcePort {
@@ -97,6 +99,17 @@ pub trait SourcePort {
 
     /// Acknowledges the first `count` messages of this connection.
     fn acknowledge(&mut self, _count: u64) {}
+
+    /// Asks for a [`SourceEvent::Witness`], whose identifier shows whether the last packets were dropped.
+    fn witness(&mut self) {}
+
+    /// Has everything unacknowledged sent again, in order, and keeps the subscriptions. Messages count on from `count`.
+    fn rewind(&mut self, _count: u64) {}
+
+    /// Until this ends it takes no requests. Answers, and messages that are not acknowledged, may be lost meanwhile.
+    fn is_rewinding(&self) -> bool {
+        false
+    }
 
     /// Gives up `count` packets from `first` on, which never came and which the broker may hold against its window.
     fn abandon(&mut self, _first: u16, _count: u16) {}
@@ -138,9 +151,25 @@ pub enum Refusal {
     },
     /// Sending it again cannot help.
     Permanent(String),
+    /// It may pass, and may be about this message. It uses up a retry.
     Temporary(String),
+    /// There is no room for it yet, or for any other.
+    Full(String),
+    /// The server has discarded it, since nothing there keeps such messages.
+    Unrouted,
     /// The part of the server that should take it is away, which says nothing about the message.
     Unavailable(String),
+}
+
+/// Why the link to a target has ended.
+#[derive(Clone, Copy, Debug)]
+pub enum LinkEnd<'a> {
+    /// It fell silent or could not be made, or the server gave a reason that is not about a message.
+    Outage,
+    /// The other end closed it, as some servers do over a message that they will not take.
+    HungUp(&'a str),
+    /// The server closed it over one of the messages in flight, without saying which.
+    Poisoned(&'a str),
 }
 
 /// What a target holds on one path.

@@ -17,8 +17,7 @@ use crate::topic::Digest;
 /// Leads the head. A record of another version is left unread, which costs one listing of the target.
 const VERSION: u8 = 1;
 const HEAD: u64 = 1;
-/// The store rounds a record up to a power of two, so a chunk stays just under one.
-const CHUNK_BYTES: usize = 248 << 10;
+const CHUNK_BYTES: usize = 256 << 10;
 /// How long writes must pause before a save. It doubles whenever a save proves premature, which spares the disk.
 const SHORTEST_PAUSE: Duration = Duration::from_secs(1);
 const LONGEST_PAUSE: Duration = Duration::from_secs(300);
@@ -103,6 +102,11 @@ impl Record {
         Self { disk, queue, fingerprint, head, last_key, writing, paths_changed, changed, pause, saved_at, chunks }
     }
 
+    /// Where it says that there are copies.
+    pub fn paths(&self) -> Vec<Arc<str>> {
+        entries(&self.chunks).map(|entry| entry.path.into()).collect()
+    }
+
     /// Fills an empty mirror with what was stored.
     pub(super) fn restore(&mut self, mirror: &mut Mirror) {
         let chunks = std::mem::take(&mut self.chunks);
@@ -113,21 +117,17 @@ impl Record {
         mirror.omissions.unlisted |= accuracy == Accuracy::Partial;
         mirror.is_shared = head.is_shared;
         mirror.recent = head.recent.iter().cloned().collect();
-        for chunk in &chunks {
-            let mut rest = &chunk[..];
-            while let Ok((entry, after)) = postcard::take_from_bytes::<Entry>(rest) {
-                rest = after;
-                let path: Arc<str> = entry.path.into();
-                let Some(copy) = mirror.admit(&path, entry.is_event) else { continue };
-                copy.origin = entry.origin.map(|origin| if origin.is_empty() { path.clone() } else { origin.into() });
-                copy.desired = entry.desired;
-                copy.is_inherited = true;
-                copy.believed = match (accuracy, entry.believed) {
-                    (Accuracy::Exact, believed) => believed,
-                    (Accuracy::Paths, Believed::Ours(_)) => Believed::Ours(None),
-                    _ => Believed::Unknown,
-                };
-            }
+        for entry in entries(&chunks) {
+            let path: Arc<str> = entry.path.into();
+            let Some(copy) = mirror.admit(&path, entry.is_event) else { continue };
+            copy.origin = entry.origin.map(|origin| if origin.is_empty() { path.clone() } else { origin.into() });
+            copy.desired = entry.desired;
+            copy.is_inherited = true;
+            copy.believed = match (accuracy, entry.believed) {
+                (Accuracy::Exact, believed) => believed,
+                (Accuracy::Paths, Believed::Ours(_)) => Believed::Ours(None),
+                _ => Believed::Unknown,
+            };
         }
     }
 
@@ -173,7 +173,7 @@ impl Record {
         let outcome = self.writing.as_mut().and_then(|(reply, _)| reply.take());
         if let Some(outcome) = &outcome {
             self.writing = None;
-            // A disk for records discards them all when it fails, so nothing untrue is left.
+            // A disk for records erases the queue when it fails, so nothing untrue is left.
             if let Err(cause) = outcome {
                 warn!("{}: the record of copies is lost, so a restart will list the target: {cause}", self.queue);
                 self.head = None;
@@ -241,6 +241,17 @@ impl Record {
 
 fn stored(key: u64, body: Vec<u8>) -> (Header, Vec<u8>) {
     (Header { key, end: key + 1, bytes: body.len() as u64, ..Header::default() }, body)
+}
+
+fn entries(chunks: &[bytes::Bytes]) -> impl Iterator<Item = Entry<'_>> {
+    chunks.iter().flat_map(|chunk| {
+        let mut rest = &chunk[..];
+        std::iter::from_fn(move || {
+            let (entry, after) = postcard::take_from_bytes(rest).ok()?;
+            rest = after;
+            Some(entry)
+        })
+    })
 }
 
 fn checksum(chunks: &[impl AsRef<[u8]>]) -> u64 {

@@ -8,10 +8,11 @@ use foldhash::HashSet;
 use tracing::warn;
 
 use super::Turn;
-use super::port::{Refusal, SinkPort};
+use super::port::{LinkEnd, Refusal, SinkPort};
 use super::replica::{Replica, Verdict};
+use super::suspects::Suspects;
 use crate::delivery::{Aside, Backlog, DropReason, Item, Setback, Throttle};
-use crate::topic::{Action, path};
+use crate::topic::Action;
 
 /// When no acknowledgement waits for them, confirmations are asked for no more often than this.
 const FENCE_INTERVAL: Duration = Duration::from_millis(20);
@@ -23,12 +24,11 @@ const SYSTEM_NAME: &str = "its name is of the kind that servers keep for themsel
 pub(super) struct Sender {
     pub backlog: Backlog,
     pub aside: Aside,
+    pub suspects: Suspects,
     denied: Vec<(Bytes, String)>,
     throttle: Throttle,
     /// The topics whose value is to be sent again after the pause.
     refused_values: HashSet<Arc<str>>,
-    /// This many messages go one at a time, to find the one that the server closes the link over.
-    suspects: usize,
     /// One past the ordinal of the last set or delete that was sent.
     values_to: u64,
     progressed: Instant,
@@ -43,7 +43,7 @@ impl Sender {
             denied: Vec::new(),
             throttle: Throttle::new(retry_interval),
             refused_values: HashSet::default(),
-            suspects: 0,
+            suspects: Suspects::default(),
             values_to: 0,
             progressed: now,
             fenced: now,
@@ -63,15 +63,16 @@ impl Sender {
         now - self.progressed
     }
 
-    /// With `is_poisoned`, the server has closed the link over one of the messages in flight, for that reason.
-    pub fn disconnected(&mut self, poisoned: Option<&str>, replica: &mut Replica, turn: Turn) {
-        match (poisoned, self.backlog.in_flight()) {
-            (Some(reason), 1) => self.answered(Some(Refusal::Permanent(reason.into())), replica, turn),
-            (Some(_), in_flight) => self.suspects = in_flight,
-            (None, _) => {}
+    /// Returns whether a message was at fault, and has been dealt with.
+    pub fn disconnected(&mut self, end: LinkEnd, replica: &mut Replica, turn: Turn) -> bool {
+        let fault = self.suspects.judge(end, self.backlog.flight(), turn.now);
+        let has_culprit = fault.is_some();
+        if let Some(reason) = fault {
+            self.answered(Some(Refusal::Permanent(reason)), replica, turn);
         }
         self.backlog.rewind();
         self.denied.clear();
+        has_culprit
     }
 
     pub fn deny(&mut self, name: Bytes, reason: String) {
@@ -80,14 +81,14 @@ impl Sender {
 
     fn may_send(&self) -> bool {
         let in_flight = self.backlog.in_flight();
-        self.throttle.allows(in_flight) && (self.suspects == 0 || in_flight == 0)
+        self.throttle.allows(in_flight) && (!self.suspects.is_sifting() || in_flight == 0)
     }
 
     /// Writes what waits. With `is_urgent`, an acknowledgement depends on it. Returns whether the sink is full.
     pub fn send(&mut self, sink: &mut dyn SinkPort, replica: &mut Replica, is_urgent: bool, turn: Turn) -> bool {
         if self.backlog.in_flight() == 0 {
             self.progressed = turn.now;
-            self.throttle.rest(turn.now);
+            self.throttle.rest(self.backlog.pending() > 0, turn.now);
             self.refused_values.clear();
         }
         let is_open = replica.is_open() && self.stalled_for(turn.now) <= STALL;
@@ -101,7 +102,7 @@ impl Sender {
         if replica.has_marks_waiting() {
             replica.send_marks(sink, self.backlog.first_unsent());
         }
-        let is_waiting = is_urgent || self.suspects > 0 || self.throttle.is_narrow(self.backlog.in_flight());
+        let is_waiting = is_urgent || self.suspects.is_sifting() || self.throttle.is_narrow(self.backlog.in_flight());
         if is_waiting || self.backlog.is_flight_heavy() || turn.now - self.fenced >= FENCE_INTERVAL {
             sink.fence();
             self.fenced = turn.now;
@@ -112,6 +113,7 @@ impl Sender {
     /// Returns whether there was a message, and it has been dealt with.
     #[inline]
     fn send_next(&mut self, sink: &mut dyn SinkPort, replica: &mut Replica, floor: u64, turn: Turn) -> bool {
+        let in_flight = self.backlog.in_flight();
         let Some(item) = self.backlog.peek() else { return false };
         let settings = &replica.policy.settings;
         let written = if item.message.has_expired(turn.millis) {
@@ -121,10 +123,14 @@ impl Sender {
             return true;
         } else if item.address.name.is_empty() {
             Err(Refusal::InvalidName)
-        } else if settings.guards_system && path::is_system(&item.address.path) {
+        } else if replica.policy.is_reserved(&item.address.path) {
             Err(Refusal::Permanent(SYSTEM_NAME.into()))
         } else if item.message.payload.len() > settings.max_message_bytes {
             Err(Refusal::TooLarge { limit: settings.max_message_bytes })
+        } else if let Some(reason) = self.suspects.bars(item, turn.now) {
+            Err(Refusal::Permanent(reason))
+        } else if !self.suspects.admits(item, in_flight) {
+            return false;
         } else if item.message.action == Action::Event {
             sink.write(&item.address, &item.message)
         } else {
@@ -163,7 +169,7 @@ impl Sender {
     pub fn confirm(&mut self, count: usize, replica: &mut Replica, turn: Turn) {
         if self.denied.is_empty() && self.refused_values.is_empty() {
             self.progressed = turn.now;
-            self.suspects = self.suspects.saturating_sub(count);
+            self.suspects.answered(count);
             self.delivered(count, replica);
         } else {
             for _ in 0..count {
@@ -177,6 +183,7 @@ impl Sender {
         for item in items.filter(|item| item.message.action != Action::Event) {
             replica.confirmed(item);
         }
+        self.suspects.delivered(self.backlog.flight().iter().take(count));
         self.backlog.delivered(count);
         self.throttle.delivered(count);
     }
@@ -185,7 +192,7 @@ impl Sender {
     pub fn answered(&mut self, refusal: Option<Refusal>, replica: &mut Replica, turn: Turn) {
         let Some(oldest) = self.backlog.flight().front() else { return };
         self.progressed = turn.now;
-        self.suspects = self.suspects.saturating_sub(1);
+        self.suspects.answered(1);
         let denial = self.denied.iter().position(|(name, _)| *name == oldest.address.name);
         let refusal = refusal.or(denial.map(|at| Refusal::Permanent(self.denied.remove(at).1)));
         let follows_refused =
@@ -204,22 +211,33 @@ impl Sender {
         }
     }
 
-    fn refused(&mut self, mut item: Item, refusal: Refusal, replica: &mut Replica, turn: Turn) {
+    /// The item is to go again after a pause.
+    fn postpone(&mut self, mut item: Item, setback: Setback, reason: &str, label: &str, now: Instant) {
+        let (was_paused, waiting) = (!self.throttle.allows(0), self.backlog.pending() + 1);
+        let uses_retry = self.throttle.refused(setback, reason, waiting, now);
+        if !was_paused {
+            warn!("{label}: {reason}; trying again");
+        }
+        item.refusals = item.refusals.saturating_add(uses_retry.into());
+        self.refused_values.extend((item.message.action != Action::Event).then(|| item.address.path.clone()));
+        self.backlog.retry(item);
+    }
+
+    fn refused(&mut self, item: Item, refusal: Refusal, replica: &mut Replica, turn: Turn) {
         let settings = &replica.policy.settings;
-        let is_away = matches!(refusal, Refusal::Unavailable(_));
+        let (label, now) = (&settings.label, turn.now);
         let is_spent = settings.retries == 0 || (item.refusals >= settings.retries && !self.throttle.is_crowded());
         let (kind, reason) = match refusal {
             // One that may yet be taken waits in the backlog sooner than push another out.
             Refusal::Temporary(reason) if is_spent && self.aside.has_room(&item) => (DropReason::Refused, Some(reason)),
-            Refusal::Temporary(reason) | Refusal::Unavailable(reason) => {
-                let (was_paused, waiting) = (!self.throttle.allows(0), self.backlog.pending() + 1);
-                let setback = self.throttle.refused(is_away, &reason, waiting, turn.now);
-                if !was_paused {
-                    warn!("{}: {reason}; trying again", settings.label);
+            Refusal::Temporary(reason) => return self.postpone(item, Setback::Refusing, &reason, label, now),
+            Refusal::Full(reason) => return self.postpone(item, Setback::Full, &reason, label, now),
+            Refusal::Unavailable(reason) => return self.postpone(item, Setback::Away, &reason, label, now),
+            Refusal::Unrouted => {
+                if !settings.is_on_demand {
+                    warn!("{label}: the target discards messages, since no queue is bound for them");
                 }
-                item.refusals = item.refusals.saturating_add(u32::from(setback == Setback::Refusing && !is_away));
-                self.refused_values.extend((item.message.action != Action::Event).then(|| item.address.path.clone()));
-                return self.backlog.retry(item);
+                (DropReason::Unrouted, None)
             }
             Refusal::InvalidName => {
                 let path = &item.address.path;

@@ -6,10 +6,13 @@ use std::time::{Duration, Instant};
 use tracing::{debug, warn};
 
 use super::Engine;
-use super::loss::{Overflow, Packets, Remedy};
+use super::gaps::{Arrival, Gaps};
+use super::loss::{Overflow, Remedy};
+use super::losses::SESSION_LOST;
 use super::mirror::Trust;
 use super::port::{Numbering, Replay, SourceCapabilities, SourcePort};
 use super::second_copies::SecondCopies;
+use super::session_record::SessionRecord;
 use super::stage::Stage;
 use crate::demand::{Closing, Step};
 use crate::topic::{Filter, Pattern};
@@ -19,8 +22,6 @@ const REFUSAL_RETRY: Duration = Duration::from_secs(5);
 const OVERTAKEN: Duration = Duration::from_secs(5);
 /// A loss this soon after the patterns were fetched again shows that their replay does not fit the source's queue.
 const RELAPSE: Duration = Duration::from_secs(30);
-/// How long a loss keeps the service degraded.
-const LOSS_SHOWN: Duration = Duration::from_secs(60);
 
 /// Why the link to the source is to be dropped.
 #[derive(Debug, PartialEq)]
@@ -55,7 +56,7 @@ pub(super) struct Session {
     pub progressed: Instant,
     /// The source has confirmed what was wanted when the connection began.
     pub is_confirmed: bool,
-    packets: Packets,
+    pub gaps: Option<Gaps>,
     inherited: Inherited,
     answered: Instant,
     retried: Instant,
@@ -63,47 +64,18 @@ pub(super) struct Session {
     refetched: Option<Instant>,
 }
 
-/// What the source is known to have dropped.
-#[derive(Default)]
-pub struct Losses {
-    pub messages: u64,
-    /// When it last did, and the setting that would cure it.
-    last: Option<(Instant, &'static str)>,
-    /// A wildcard's values do not fit the source's queue, so some have never come.
-    pub(super) is_replay_cut_short: bool,
-}
-
-impl Losses {
-    /// What an operator should know, for as long as it matters.
-    pub fn trouble(&self, now: Instant) -> Option<String> {
-        let (at, setting) = self.last?;
-        let count = if self.messages > 0 { format!("{} message(s)", self.messages) } else { "messages".into() };
-        let rest = if self.is_replay_cut_short {
-            "; a wildcard's current values do not all arrive, though a subscriber to one topic gets its own"
-        } else if now - at < LOSS_SHOWN {
-            "; current values are fetched again"
-        } else {
-            return None;
-        };
-        Some(format!("the source has dropped {count} that it had for the relay{rest}. Raise {setting}"))
-    }
-}
-
 impl Session {
     pub fn new(capabilities: SourceCapabilities, now: Instant) -> Self {
+        let queue = if let Replay::Lossy(queue) = capabilities.replay { Some(queue) } else { None };
         Self {
             capabilities,
             position: 0,
             second_copies: SecondCopies::new(capabilities.resumed),
-            overflow: if let Replay::Lossy(queue) = capabilities.replay {
-                Some(Overflow::new(queue, now))
-            } else {
-                None
-            },
+            overflow: queue.map(|queue| Overflow::new(queue, now)),
             has_queue: false,
             progressed: now,
             is_confirmed: false,
-            packets: Packets::default(),
+            gaps: queue.map(|queue| Gaps::new(queue, now)),
             inherited: if capabilities.resumed { Inherited::Kept } else { Inherited::None },
             answered: now,
             retried: now,
@@ -118,6 +90,11 @@ impl<S: Stage> Engine<S> {
         self.losses.is_replay_cut_short = false;
         if !capabilities.resumed {
             self.subscriptions.forget_inherited();
+            if self.session_record.as_mut().is_some_and(SessionRecord::clear) {
+                warn!("{}: {SESSION_LOST}", self.settings.name);
+                self.losses.gaps += 1;
+                self.losses.session_lost = Some(self.turn.now);
+            }
         }
         for target in &mut self.targets {
             target.is_resumed = capabilities.resumed;
@@ -135,6 +112,7 @@ impl<S: Stage> Engine<S> {
     pub fn source_disconnected(&mut self) {
         self.session = Session::new(self.session.capabilities, self.turn.now);
         self.session.overflow = None;
+        self.session.gaps = None;
         self.resync.disconnected(&mut self.subscriptions);
         self.subscriptions.disconnected();
         self.acks.source_disconnected();
@@ -244,17 +222,29 @@ impl<S: Stage> Engine<S> {
         }
     }
 
+    /// Returns whether the packet is to be read. One that is not will come again.
     #[inline]
-    pub(super) fn count_packet(&mut self, number: u64, source: &mut dyn SourcePort) {
-        let Some(overflow) = &mut self.session.overflow else { return };
+    pub(super) fn count_packet(&mut self, number: u64, source: &mut dyn SourcePort) -> bool {
+        let Session { overflow: Some(overflow), gaps: Some(gaps), position, .. } = &mut self.session else {
+            self.session.position += 1;
+            return true;
+        };
         overflow.count_message();
-        if number != 0
-            && let Some((first, count)) = self.session.packets.gap_before(number as u16)
-        {
-            source.abandon(first, count);
-            self.losses.messages += u64::from(count);
-            self.note_loss();
+        let arrival = if number == 0 { Arrival::Next } else { gaps.arrive(number as u16) };
+        *position += u64::from(!gaps.is_stopped());
+        match arrival {
+            Arrival::Next => return true,
+            Arrival::Unread => return false,
+            Arrival::Gap => {}
+            Arrival::AfterLoss { count, held_from } => {
+                self.losses.messages += u64::from(count);
+                if let Some(first) = held_from {
+                    source.abandon(first, count);
+                }
+            }
         }
+        self.note_loss();
+        arrival != Arrival::Gap
     }
 
     fn note_loss(&mut self) {
@@ -262,16 +252,17 @@ impl<S: Stage> Engine<S> {
         else {
             return;
         };
-        self.losses.last = Some((self.turn.now, queue.setting));
+        self.losses.overflowed = Some((self.turn.now, queue.setting));
         self.session.second_copies.clear();
         self.resync.void_round();
         if overflow.note_loss() {
+            self.losses.gaps += 1;
             if self.resync.is_asking() {
                 overflow.narrow();
             }
             let is_relapse = self.session.refetched.is_some_and(|at| self.turn.now - at < RELAPSE);
             self.losses.is_replay_cut_short |= is_relapse && overflow.blames_replay(self.values.len());
-            warn!("{}: {}", self.settings.name, self.losses.trouble(self.turn.now).unwrap_or_default());
+            warn!("{}: {}", self.settings.name, self.losses.overflow(self.turn.now).unwrap_or_default());
             self.mark_all_stale();
         }
     }
@@ -317,7 +308,8 @@ impl<S: Stage> Engine<S> {
             self.session.has_queue &= !self.resync.is_synced();
             return;
         }
-        if self.session.overflow.as_ref().is_some_and(Overflow::is_losing) {
+        let is_stopped = self.session.gaps.as_ref().is_some_and(Gaps::is_stopped);
+        if is_stopped || self.session.overflow.as_ref().is_some_and(Overflow::is_losing) {
             self.resync.void_round();
         }
         let was_asking = self.resync.is_asking();
@@ -363,6 +355,10 @@ impl<S: Stage> Engine<S> {
         if let Some(count) = self.acknowledged.take() {
             source.acknowledge(count);
         }
+        if self.mend_gap(source) {
+            self.session.progressed = now;
+            return Ok(());
+        }
         let is_steady = self.is_steady();
         let closing = Closing {
             // A successor that has yet to learn its demand may need what its predecessor had open.
@@ -379,6 +375,7 @@ impl<S: Stage> Engine<S> {
             self.session.answered = now;
         }
         self.send_requests(closing, source);
+        self.save_session();
         if now - self.session.progressed > self.settings.patience {
             return Err(Reconnect::Failed(format!(
                 "no subscription has been answered for {:?}",
@@ -386,6 +383,36 @@ impl<S: Stage> Engine<S> {
             )));
         }
         Ok(())
+    }
+
+    /// Returns whether the source is being rewound.
+    fn mend_gap(&mut self, source: &mut dyn SourcePort) -> bool {
+        let is_listening = self.is_listening();
+        let Session { gaps: Some(gaps), overflow: Some(overflow), position, .. } = &mut self.session else {
+            return false;
+        };
+        if gaps.is_witness_due(is_listening && !source.is_rewinding(), self.turn.now) {
+            source.witness();
+        }
+        if gaps.is_stopped() && is_listening && self.acks.oldest_from_source().is_none() {
+            gaps.rewound();
+            overflow.note_interruption();
+            source.rewind(*position);
+        }
+        source.is_rewinding()
+    }
+
+    /// The source has been told to drop the session.
+    pub fn forget_session(&mut self) {
+        if let Some(record) = &mut self.session_record {
+            record.clear();
+        }
+    }
+
+    pub(super) fn save_session(&mut self) {
+        if let Some(record) = &mut self.session_record {
+            record.save(&self.subscriptions, self.turn.now);
+        }
     }
 
     fn send_requests(&mut self, closing: Closing, source: &mut dyn SourcePort) {
@@ -398,6 +425,9 @@ impl<S: Stage> Engine<S> {
             has_sent_wildcard |= step.replays_wildcard();
             if let Step::Fetch(pattern) = step {
                 self.values.expect_replays(pattern.cover());
+            }
+            if let (Step::Subscribe(pattern) | Step::Fetch(pattern), Some(record)) = (step, &mut self.session_record) {
+                record.add(pattern);
             }
             let tag = source.request(number, step);
             self.session.second_copies.note_tag(tag);
@@ -423,6 +453,7 @@ impl<S: Stage> Engine<S> {
                 let (is_first, is_idle) = (self.session.inherited == Inherited::Discardable, is_idle());
                 self.session.inherited = if is_idle { Inherited::None } else { Inherited::AwaitingIdle };
                 if (is_first || is_idle) && source.discard_inherited(is_idle) {
+                    self.forget_session();
                     return Err(Reconnect::Afresh);
                 }
             }

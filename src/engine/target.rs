@@ -8,7 +8,7 @@ use super::batch::Position;
 use super::first_values::FirstValues;
 use super::mirror::{Believed, Mirror, Trust};
 use super::policy::{Bounds, Keeping, Policy};
-use super::port::{SinkCapabilities, SinkEvent, SinkPort};
+use super::port::{LinkEnd, SinkCapabilities, SinkEvent, SinkPort};
 use super::reconciler::{Progress, Source};
 use super::record::{Accuracy, Record};
 use super::replica::Replica;
@@ -152,11 +152,17 @@ impl Target {
         self.progress = Progress::default();
     }
 
-    /// With `poisoned`, the server has closed the link over one of the messages in flight, for that reason.
-    pub fn disconnected(&mut self, poisoned: Option<&str>, turn: Turn) {
-        self.is_connected = false;
-        self.sender.disconnected(poisoned, &mut self.replica, turn);
-        self.replica.inspector.disconnected();
+    /// The link has ended, or could not be made. Returns whether a message was at fault, and has been dealt with.
+    pub fn disconnected(&mut self, end: LinkEnd, turn: Turn) -> bool {
+        if std::mem::take(&mut self.is_connected) {
+            self.replica.inspector.disconnected();
+        }
+        self.sender.disconnected(end, &mut self.replica, turn)
+    }
+
+    /// Whether a message that came now could be delivered or, with `may_spool`, saved.
+    pub(super) fn can_secure(&self, may_spool: bool) -> bool {
+        (may_spool && self.backlog().can_spool()) || (self.is_connected && self.backlog().pending() == 0)
     }
 
     /// Takes the sink's events. `unheard` is told of a path on which a message, of this age, had no subscriber.

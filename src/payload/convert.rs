@@ -12,7 +12,7 @@ use crate::topic::{Action, Message, TopicType};
 pub enum Converter {
     To(TopicType),
     JsonToString,
-    CsvToJson { separator: u8 },
+    CsvToJson { separator: u8, columns: Option<Vec<String>> },
 }
 
 /// A service's converters, and the type that its copies take.
@@ -32,7 +32,7 @@ impl Converter {
         ("$Object_to_BINARY", Self::To(TopicType::Binary)),
         ("$Object_to_JSON", Self::To(TopicType::Json)),
         ("$JSON_to_String", Self::JsonToString),
-        ("$CSV_to_JSON", Self::CsvToJson { separator: b',' }),
+        ("$CSV_to_JSON", Self::CsvToJson { separator: b',', columns: None }),
     ];
 
     /// The text that follows a byte-order mark. Binary data can start like one too.
@@ -55,13 +55,13 @@ impl Converter {
         match *self {
             Self::To(to) => Ok((convert(payload, from, to)?, to)),
             Self::JsonToString => json::check(text(payload)?).map(|()| (payload.clone(), TopicType::String)),
-            Self::CsvToJson { separator } => {
+            Self::CsvToJson { separator, ref columns } => {
                 let text = if from == Some(TopicType::Json) {
                     convert(payload, from, TopicType::String)?
                 } else {
                     payload.clone()
                 };
-                Ok((csv::to_json(&text, separator)?.into(), TopicType::Json))
+                Ok((csv::to_json(&text, separator, columns.as_deref())?.into(), TopicType::Json))
             }
         }
     }

@@ -1,4 +1,4 @@
-//! `$CSV_to_JSON`: a header row and its records become an array of objects. Cells stay text, so nothing is guessed.
+//! `$CSV_to_JSON`: rows become an array of objects. Cells stay text, so nothing is guessed.
 
 use ::csv::{ReaderBuilder, StringRecord};
 use foldhash::HashSet;
@@ -8,7 +8,8 @@ use super::{decode_text, json};
 /// Long headers repeat in every object, so the result can be far larger than the input.
 const MAX_OUTPUT_BYTES: usize = 256 << 20;
 
-pub(super) fn to_json(payload: &[u8], separator: u8) -> Result<Vec<u8>, String> {
+/// Without `columns`, the first row names them.
+pub(super) fn to_json(payload: &[u8], separator: u8, columns: Option<&[String]>) -> Result<Vec<u8>, String> {
     let text = decode_text(payload)?;
     let mut reader =
         ReaderBuilder::new().delimiter(separator).has_headers(false).flexible(true).from_reader(text.as_bytes());
@@ -29,14 +30,31 @@ pub(super) fn to_json(payload: &[u8], separator: u8) -> Result<Vec<u8>, String> 
         let quoting = check_quotes(source, separator).map_err(|cause| misfit(cause.into()));
         match &header {
             None if is_separator_line(source, separator).map_err(misfit)? => {}
-            None => header = Some(read_header(&row, source, separator).map_err(misfit)?),
+            None => match columns {
+                None => header = Some(read_header(&row, source, separator).map_err(misfit)?),
+                Some(columns) => {
+                    header = Some(columns.into());
+                    if !is_header(columns, &row) {
+                        quoting.clone().and_then(|()| write_row(&mut out, columns, &row, separator).map_err(misfit))?;
+                    }
+                }
+            },
             Some(names) => {
                 quoting.clone().and_then(|()| write_row(&mut out, names, &row, separator).map_err(misfit))?
             }
         }
         quoting?;
     }
-    header.ok_or("there is no header row")?;
+    match (header, columns) {
+        (None, _) => return Err("it is empty".into()),
+        (_, None) if out.len() == 1 => {
+            return Err(
+                "it has a header and no rows; if that line is data, name the columns in `parameters.columns`".into()
+            );
+        }
+        _ if out.len() == 1 => return Err("it has a header and no rows".into()),
+        _ => {}
+    }
     out.push(b']');
     Ok(out)
 }
@@ -85,17 +103,21 @@ fn read_header(row: &StringRecord, source: &str, separator: u8) -> Result<Vec<St
     }
 }
 
+fn is_header(names: &[String], row: &StringRecord) -> bool {
+    row.len() >= names.len() && names.iter().zip(row).all(|(name, cell)| name == cell.trim())
+}
+
 fn write_row(out: &mut Vec<u8>, names: &[String], row: &StringRecord, separator: u8) -> Result<(), String> {
     let named = names.iter().rposition(|name| !name.is_empty()).map_or(0, |last| last + 1);
     if row.len() < named || row.iter().skip(names.len()).any(|cell| !cell.trim().is_empty()) {
         return Err(format!(
-            "it has {} cells but the header has {}; the first row must be the header, and a cell that holds {:?} needs quotes",
+            "it has {} cells but the header has {}; the first row or `parameters.columns` must name every column, and a cell that holds {:?} needs quotes",
             row.len(),
             names.len(),
             char::from(separator)
         ));
     }
-    if names.len() > 1 && names.iter().zip(row).all(|(name, cell)| name == cell.trim()) {
+    if names.len() > 1 && is_header(names, row) {
         return Err("it repeats the header; send each table as a message of its own".into());
     }
     out.extend_from_slice(if out.len() > 1 { b",{" } else { b"{" });
@@ -123,12 +145,22 @@ mod tests {
 
     #[test]
     fn a_table_as_spreadsheets_save_it_reads_like_a_clean_one() {
-        let clean = to_json("id,city\n007,\"Köln, DE\"\n".as_bytes(), b',').unwrap();
+        let clean = to_json("id,city\n007,\"Köln, DE\"\n".as_bytes(), b',', None).unwrap();
         assert_eq!(String::from_utf8_lossy(&clean), r#"[{"id":"007","city":"Köln, DE"}]"#);
         let saved = "\u{feff}sep=,\r\n,,\r\n id , city ,\r\n\r\n007,\"Köln, DE\",\r\n,,\r\n";
-        assert_eq!(to_json(saved.as_bytes(), b',').unwrap(), clean);
+        assert_eq!(to_json(saved.as_bytes(), b',', None).unwrap(), clean);
         let utf16: Vec<u8> = "\u{feff}id\tcity\r\n007\tKöln, DE".encode_utf16().flat_map(u16::to_le_bytes).collect();
-        assert_eq!(to_json(&utf16, b'\t').unwrap(), clean);
+        assert_eq!(to_json(&utf16, b'\t', None).unwrap(), clean);
+    }
+
+    #[test]
+    fn named_columns_make_the_first_row_data_unless_it_is_their_header() {
+        let columns = ["id".into(), "city".into()];
+        for csv in ["007,Bonn", "\u{feff}sep=,\r\nid, city\r\n007,Bonn\r\n"] {
+            assert_eq!(to_json(csv.as_bytes(), b',', Some(&columns)).unwrap(), br#"[{"id":"007","city":"Bonn"}]"#);
+        }
+        assert!(to_json(b"id,city\n", b',', Some(&columns)).unwrap_err().contains("no rows"));
+        assert!(to_json(b"007,Bonn", b',', None).unwrap_err().contains("`parameters.columns`"));
     }
 
     #[test]
@@ -147,7 +179,7 @@ mod tests {
             (b"a,b\n1,K\xf6ln", "line 2 is not UTF-8"),
         ];
         for (csv, cause) in cases {
-            let error = to_json(csv, b',').unwrap_err();
+            let error = to_json(csv, b',', None).unwrap_err();
             assert!(error.contains(cause), "{error}");
         }
     }

@@ -1,7 +1,7 @@
 //! `FULL` topics in the data directory, a record each. Writes are gathered, so a crash can lose the last moment's.
 //!
-//! A removed topic's record is emptied and its key used again. Were it deleted, salvage would find the old record in a
-//! freed page, and nothing newer to overrule it.
+//! A removed topic's record is emptied and its key used again. An older record that damage has brought back is then
+//! overruled by the next use of that key.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -31,7 +31,7 @@ struct Stored {
 pub(super) async fn restore(store: &Store, topics: &mut Topics) {
     let (queue, mut outdated) = (QUEUE.into(), Change::default());
     let mut headers: Vec<Header> = catalog(store, QUEUE).await.records.into_values().collect();
-    // Salvage can bring back an earlier record of a topic beside its present one.
+    // Damage can bring back an earlier record of a topic beside its present one.
     headers.sort_by_key(|header| header.at);
     for header @ Header { key, .. } in headers {
         topics.stored.next = topics.stored.next.max(key + 1);

@@ -88,7 +88,7 @@ impl Server {
     }
 
     /// Saves `FULL` topics and removes what departed owners left.
-    async fn maintain(&self) {
+    pub async fn maintain(&self) {
         self.state.lock().remove_abandoned();
         durable::save(&self.store, &self.state).await;
     }

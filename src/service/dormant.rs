@@ -27,7 +27,7 @@ pub(super) async fn report(store: &Store, plan: &ServicePlan) -> ServiceReport {
         let stored = catalog(store, &queues::backlog(&plan.name, &target.name)).await;
         for chunk in stored.records.values().filter(|chunk| chunk.end > stored.floor) {
             target.pending += u64::from(chunk.count).min(chunk.end - stored.floor) as usize;
-            target.disk_bytes += chunk.bytes;
+            target.disk_bytes += chunk.stored_bytes();
             target.oldest_pending_ms = target.oldest_pending_ms.max(unix_millis().saturating_sub(chunk.at));
         }
         target.counters.received = target.pending as u64;

@@ -50,6 +50,12 @@ pub(super) fn demand_trouble(target: &Target, link: &TargetLink) -> Option<Strin
 }
 
 pub(super) fn source_trouble(pipeline: &Pipeline) -> Option<String> {
+    if pipeline.source.get().is_none() && !pipeline.engine.may_connect() {
+        return Some(format!(
+            "source {}: not consumed until the targets can take or spool its messages",
+            pipeline.plan.source_label()
+        ));
+    }
     let unconfirmed = || format!("source {}: not yet confirmed, still connecting", pipeline.plan.source);
     pipeline.source.trouble().or_else(|| (!pipeline.engine.is_confirmed()).then(unconfirmed))
 }
@@ -82,7 +88,7 @@ fn impairments(pipeline: &Pipeline) -> Vec<String> {
     let refusals = engine.subscriptions().refusals().take(SAMPLE);
     let mut reasons: Vec<_> =
         refusals.map(|(pattern, reason)| format!("the source refuses `{pattern}`: {reason}")).collect();
-    reasons.extend(engine.losses.trouble(Instant::now()));
+    reasons.extend(engine.losses.troubles(Instant::now()));
     reasons.extend(engine.stage.tables.iter().flat_map(Tables::problems).take(SAMPLE).map(|(_, problem)| problem));
     for (target, link) in pipeline.targets() {
         reasons.extend(target.backlog().disk_failure().map(String::from));
@@ -91,6 +97,10 @@ fn impairments(pipeline: &Pipeline) -> Vec<String> {
             reasons
                 .push(format!("target `{name}` has more copies than can be checked after a break; split the service"));
         }
+    }
+    let set_aside: usize = engine.asides().map(Aside::count).sum();
+    if set_aside > 0 {
+        reasons.push(format!("{set_aside} message(s) are set aside; see `topic-relay set-aside list`"));
     }
     reasons.extend(engine.asides().find_map(Aside::failure).map(|cause| format!("cannot set messages aside: {cause}")));
     reasons
@@ -120,6 +130,7 @@ pub(super) fn report(pipeline: &Pipeline) -> ServiceReport {
         source_connected: pipeline.source.get().is_some(),
         source_reconnects: pipeline.source.connects.saturating_sub(1),
         source_lost: engine.losses.messages,
+        source_gaps: engine.losses.gaps,
         messages_in: engine.messages_in,
         bytes_in: engine.bytes_in,
         subscription_count: subscriptions.open_count(),
@@ -137,6 +148,8 @@ fn target_report(pipeline: &Pipeline, target: &Target, link: &TargetLink, outlin
     let causes: Vec<String> = [blocked(target, link), holds_up_source(target)].into_iter().flatten().collect();
     let shortfalls = Shortfalls {
         source_never_resends: pipeline.source.get().is_some_and(|source| source.is_downgraded()),
+        source_forgets_after: pipeline.source.get().and_then(|source| source.shortened_expiry()),
+        target_hides_streams: link.link.get().is_some_and(|sink| sink.hides_streams()),
         target_never_confirms: !sink.confirms,
         target_never_retains: link.plan.retains && !sink.allows_retain,
     };

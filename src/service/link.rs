@@ -104,6 +104,13 @@ impl<T> Link<T> {
         self.pause(cx, pause.mul_f64(0.5 + fastrand::f64() / 2.0));
     }
 
+    /// Gives up an attempt that is under way. The next [`Self::poll`] makes another.
+    pub fn abort(&mut self, cx: &mut Context<'_>) {
+        if matches!(self.phase, Phase::Connecting(_)) {
+            self.renew(cx);
+        }
+    }
+
     /// Drops a healthy connection and makes another.
     pub fn renew(&mut self, cx: &mut Context<'_>) {
         self.pause(cx, SHORTEST_PAUSE);

@@ -5,6 +5,7 @@
 mod cluster_lease;
 mod conversion;
 mod dormant;
+mod forget;
 mod health;
 mod identity;
 mod leases;
@@ -16,6 +17,7 @@ mod relay;
 mod report;
 mod schema_files;
 mod settings;
+mod stream_record;
 mod tables;
 mod target;
 mod task;
@@ -24,6 +26,8 @@ mod why;
 
 pub use crate::engine::FIRST_VALUE_BUCKETS;
 pub use cluster_lease::ClusterLease;
+pub use forget::{Trace, Traces};
+pub use identity::Claim;
 pub use leases::{Lease, LeaseRequest};
 pub use link::{Link, RECOVERIES};
 use record_store::RecordStore;
@@ -34,6 +38,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
+use crate::config::Plan;
 use crate::connector::{Dial, Endpoint, Identity};
 use crate::server::Server;
 use crate::store::Store;
@@ -43,8 +48,8 @@ struct Shared {
     identity: Arc<Identity>,
     embedded: Option<Server>,
     store: Store,
-    /// For the records of copies. A cluster has none, since other relays write the same copies.
     records: RecordStore,
+    is_clustered: bool,
     watchers: watchers::Watchers,
     leases: Mutex<leases::Leases>,
     cluster_lease: ClusterLease,
@@ -52,9 +57,26 @@ struct Shared {
     spooling: dashmap::DashSet<String>,
     /// Whether a message in this relay's spool is safe enough to acknowledge.
     acknowledge_from_disk: bool,
+    _identity_lock: Option<std::fs::File>,
 }
 
 impl Shared {
+    fn new(plan: &Plan, claim: Claim, embedded: Option<Server>, store: Store) -> Self {
+        Self {
+            identity: Arc::new(claim.identity),
+            records: RecordStore::new(claim.records),
+            is_clustered: plan.cluster.is_some(),
+            leases: Mutex::default(),
+            watchers: Default::default(),
+            spooling: Default::default(),
+            cluster_lease: if plan.cluster.is_some() { ClusterLease::lapsed() } else { ClusterLease::default() },
+            acknowledge_from_disk: plan.cluster.as_ref().is_none_or(|cluster| cluster.acknowledge_from_disk),
+            _identity_lock: claim.lock,
+            embedded,
+            store,
+        }
+    }
+
     fn dial(&self, endpoint: &Arc<Endpoint>, user: String) -> Dial {
         Dial {
             endpoint: endpoint.clone(),
@@ -63,6 +85,7 @@ impl Shared {
             user,
             embedded: self.embedded.clone(),
             streams: Arc::default(),
+            largest_read: Arc::default(),
         }
     }
 }

@@ -5,14 +5,16 @@ use std::task::{Context, Poll};
 use std::time::Instant;
 
 use futures::task::AtomicWaker;
+use tracing::warn;
+use xxhash_rust::xxh3::xxh3_64;
 
 use super::conversion::Conversion;
 use super::target::TargetLink;
-use super::{Link, Shared, queues, settings};
+use super::{Link, Shared, forget, queues, settings};
 use crate::config::{ServicePlan, TargetPlan};
 use crate::connector::{LinkError, Source};
 use crate::delivery::{Aside, Backlog};
-use crate::engine::{Bounds, Engine, Policy, Reconnect, Record, SourceEvent, Stored, Target, Turn};
+use crate::engine::{Bounds, Engine, Policy, Reconnect, Record, SessionRecord, SourceEvent, Stored, Target, Turn};
 use crate::net::pace;
 use crate::topic::unix_millis;
 
@@ -23,6 +25,8 @@ pub(super) struct Pipeline {
     pub source: Link<Box<dyn Source>>,
     /// One for each of the engine's targets, in their order.
     pub links: Vec<TargetLink>,
+    /// Its session is to go, if the source turns out not to be the same server.
+    former: Option<Arc<ServicePlan>>,
     events: Vec<SourceEvent>,
     /// Woken by the store's answers.
     waker: Arc<AtomicWaker>,
@@ -30,13 +34,21 @@ pub(super) struct Pipeline {
 
 impl Pipeline {
     /// It has no targets yet.
-    pub async fn open(shared: Arc<Shared>, plan: Arc<ServicePlan>) -> Self {
+    pub async fn open(shared: Arc<Shared>, plan: Arc<ServicePlan>, former: Option<Arc<ServicePlan>>) -> Self {
         let waker = Arc::default();
         let disk = shared.store.waking(&waker);
         let stage = Conversion::open(&plan, disk.clone()).await;
         let aside = Aside::open(disk, queues::aside(&plan.name, None).into(), plan.source.naming()).await;
+        let session = match if plan.has_session() { shared.records.get().await } else { None } {
+            Some(records) => {
+                let (queue, source) = (queues::session(&plan.name).into(), xxh3_64(plan.source_label().as_bytes()));
+                Some(SessionRecord::open(records.waking(&waker), queue, source).await)
+            }
+            None => None,
+        };
         Self {
-            engine: Engine::new(settings::of_service(&shared, &plan), stage, aside, Instant::now()),
+            engine: Engine::new(settings::of_service(&shared, &plan), stage, aside, session, Instant::now()),
+            former,
             source: Link::new(shared.dial(&plan.source, plan.name.clone()), "source"),
             links: Vec::new(),
             events: Vec::new(),
@@ -50,8 +62,9 @@ impl Pipeline {
         let (disk, naming) = (self.shared.store.waking(&self.waker), plan.endpoint.naming());
         let backlog = queues::backlog(&service.name, &plan.name).into();
         let aside = queues::aside(&service.name, Some(&plan.name)).into();
-        // The embedded server is listed for nothing.
-        let needs_record = plan.endpoint.kind().profile().retains && !plan.endpoint.is_embedded();
+        // The embedded server is listed for nothing, and in a cluster other relays write the same copies.
+        let needs_record =
+            plan.endpoint.kind().profile().retains && !plan.endpoint.is_embedded() && !self.shared.is_clustered;
         let record = match if needs_record { self.shared.records.get().await } else { None } {
             Some(records) => {
                 let queue = queues::copies(&service.name, &plan.name).into();
@@ -67,7 +80,7 @@ impl Pipeline {
         let policy = Policy::new(settings::of_target(service, plan), service.has_values());
         let mut target =
             Target::new(policy, settings::demand(service, plan), stored, Bounds::default(), Instant::now());
-        let link = TargetLink::new(&self.shared, service, plan, &mut target);
+        let link = TargetLink::new(&self.shared, service, plan, &mut target).await;
         (target, link)
     }
 
@@ -84,7 +97,7 @@ impl Pipeline {
             link.follow_watcher(cx, target, turn.now);
         }
         self.engine.follow_demand();
-        let is_listening = self.engine.is_listening();
+        let (is_listening, may_connect) = (self.engine.is_listening(), self.engine.may_connect());
         if is_listening {
             more |= self.read(cx);
         }
@@ -96,16 +109,27 @@ impl Pipeline {
         more |= self.engine.stage.poll(cx, is_closing, turn);
         more |= self.engine.save();
         more |= self.write(cx, is_listening);
+        more |= !may_connect && self.engine.may_connect();
         more || (!is_listening && self.engine.is_listening())
     }
 
     fn read(&mut self, cx: &mut Context<'_>) -> bool {
         let (connector, reading) = (self.plan.source.connector(), &self.plan.reading);
+        if self.source.get().is_none() && !self.engine.may_connect() {
+            self.source.abort(cx);
+            return false;
+        }
         let is_new =
             matches!(self.source.poll(cx, |dial| connector.source(dial, reading.clone())), Poll::Ready(Ok(())));
         let Some(source) = self.source.get_mut() else { return false };
         if is_new {
             self.engine.source_connected(source.capabilities());
+            if let Some(expiry) = source.shortened_expiry() {
+                warn!("{}: the source keeps the session for only {expiry:?} after a break", self.plan.name);
+            }
+            if let Some(former) = self.former.take().filter(|_| !source.capabilities().resumed) {
+                tokio::spawn(forget::leave_source(self.shared.clone(), former));
+            }
         }
         let outcome = source.read(cx, &mut self.events);
         let (messages, bytes) = (self.engine.messages_in, self.engine.bytes_in);

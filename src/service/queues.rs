@@ -6,9 +6,17 @@ pub(super) fn backlog(service: &str, target: &str) -> String {
     format!("{BACKLOGS}{service}/{target}")
 }
 
-/// In the store of the records of copies.
+/// This and the next two are in the store of records. No service has an empty name.
 pub(super) fn copies(service: &str, target: &str) -> String {
     format!("{service}/{target}")
+}
+
+pub(super) fn session(service: &str) -> String {
+    format!("/session/{service}")
+}
+
+pub(super) fn streams(service: &str, target: &str) -> String {
+    format!("/streams/{service}/{target}")
 }
 
 /// Without a target, the queue for what fails before the fanout.

@@ -1,4 +1,4 @@
-//! The store for the records of copies. It is opened for the first target that needs one.
+//! The store for what a relay remembers of the servers: copies, sessions and streams. It is opened on first need.
 
 use std::path::PathBuf;
 
@@ -8,23 +8,20 @@ use tracing::warn;
 use crate::store::Store;
 
 pub(super) struct RecordStore {
-    /// `None` in a cluster, where another relay may have written to the targets since.
-    directory: Option<PathBuf>,
+    directory: PathBuf,
     store: OnceCell<Option<Store>>,
 }
 
 impl RecordStore {
-    pub fn new(directory: Option<PathBuf>) -> Self {
+    pub fn new(directory: PathBuf) -> Self {
         Self { directory, store: OnceCell::new() }
     }
 
     pub async fn get(&self) -> Option<&Store> {
-        let directory = self.directory.clone()?;
+        let directory = self.directory.clone();
         let open = async || {
             let opened = tokio::task::spawn_blocking(move || Store::open_disposable(&directory)).await.ok()?;
-            opened
-                .inspect_err(|cause| warn!("no record of copies is kept, so each start lists the targets: {cause}"))
-                .ok()
+            opened.inspect_err(|cause| warn!("no record of copies or sessions is kept: {cause}")).ok()
         };
         self.store.get_or_init(open).await.as_ref()
     }

@@ -3,7 +3,6 @@
 mod inquiry;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs::File;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -15,9 +14,8 @@ use tokio::task::JoinHandle;
 use tokio::time::sleep;
 use tracing::{error, info, warn};
 
-use super::record_store::RecordStore;
 use super::task::{self, Command, Stop};
-use super::{ClusterLease, Lease, LeaseRequest, ServiceReport, Shared, State, dormant, identity, queues};
+use super::{Claim, ClusterLease, Lease, LeaseRequest, ServiceReport, Shared, State, dormant, forget, queues};
 use crate::config::{Plan, ServicePlan};
 use crate::connector::{Dial, Endpoint};
 use crate::server::Server;
@@ -79,6 +77,8 @@ struct Entry {
     commands: Option<mpsc::Sender<Command>>,
     /// What it said when it last stopped or, before that, what the store held for it.
     last_report: Option<(ServiceReport, Instant)>,
+    /// The plan under which it last ran, if its session is at what may be another server.
+    former: Option<Arc<ServicePlan>>,
 }
 
 #[derive(Default)]
@@ -99,7 +99,6 @@ pub struct Relay {
     desired: Mutex<DesiredState>,
     /// Locked before `desired`.
     running: Mutex<BTreeMap<String, Running>>,
-    _identity_lock: Option<File>,
 }
 
 impl DesiredState {
@@ -121,7 +120,7 @@ impl DesiredState {
             Some(stop(false, running.targets.iter().all(|target| target.on_demand.is_some())))
         } else if self.assignment.is_some() && (self.closing || !self.is_assigned(&running.name)) {
             Some(stop(true, false))
-        } else if !entry.plan.source.is_same_server(&running.source) || entry.plan.reading != running.reading {
+        } else if !entry.plan.may_resume(running) {
             Some(stop(false, true))
         } else {
             (self.closing || !entry.plan.has_same_intake(running)).then(|| stop(false, false))
@@ -145,20 +144,8 @@ impl DesiredState {
 }
 
 impl Relay {
-    pub async fn start(plan: &Plan, embedded: Option<Server>, store: Store) -> Arc<Self> {
-        let (identity, lock) = identity::establish(plan);
-        let directory = identity::records_directory(plan, &identity);
-        let shared = Shared {
-            records: RecordStore::new(plan.cluster.is_none().then_some(directory)),
-            leases: Mutex::default(),
-            identity: Arc::new(identity),
-            watchers: Default::default(),
-            spooling: Default::default(),
-            cluster_lease: if plan.cluster.is_some() { ClusterLease::lapsed() } else { ClusterLease::default() },
-            acknowledge_from_disk: plan.cluster.as_ref().is_none_or(|cluster| cluster.acknowledge_from_disk),
-            embedded,
-            store,
-        };
+    pub async fn start(plan: &Plan, embedded: Option<Server>, store: Store) -> Result<Arc<Self>, String> {
+        let shared = Shared::new(plan, Claim::establish(plan)?, embedded, store);
         let desired = Mutex::new(DesiredState {
             assignment: plan.cluster.as_ref().map(|_| Default::default()),
             ..DesiredState::default()
@@ -169,15 +156,14 @@ impl Relay {
             is_static: plan.is_static,
             desired,
             running: Mutex::default(),
-            _identity_lock: lock,
         });
         relay.apply(&plan.services).await;
-        relay
+        Ok(relay)
     }
 
     /// Services that are the same as before are not touched.
     pub async fn apply(&self, services: &[Arc<ServicePlan>]) {
-        {
+        let removed = {
             let entries = &mut self.desired.lock().entries;
             let mut old = std::mem::take(entries);
             for plan in services {
@@ -186,15 +172,25 @@ impl Relay {
                     paused: plan.paused,
                     commands: None,
                     last_report: None,
+                    former: None,
                 });
+                if entry.plan.has_session()
+                    && !plan.source.is_same_server(&entry.plan.source)
+                    && plan.may_resume(&entry.plan)
+                {
+                    entry.former.get_or_insert(entry.plan.clone());
+                }
                 // A pause made at run time outlasts a reload, unless the file's `state` has changed.
                 if entry.plan.paused != plan.paused {
                     entry.paused = plan.paused;
                 }
                 entries.insert(plan.name.clone(), Entry { plan: plan.clone(), ..entry });
             }
-        }
+            old
+        };
         self.settle().await;
+        let paused = removed.values().filter(|entry| entry.paused && !self.shared.is_clustered);
+        join_all(paused.map(|entry| forget::clear_up(&self.shared, &entry.plan))).await;
         for plan in self.dormant(|entry| entry.last_report.is_none()) {
             let report = dormant::report(&self.shared.store, &plan).await;
             self.desired
@@ -325,8 +321,10 @@ impl Relay {
         };
         for plan in desired.entries.iter().filter(is_missing).map(|(_, entry)| entry.plan.clone()).collect::<Vec<_>>() {
             let (commands, inbox) = mpsc::channel(64);
-            let task = tokio::spawn(task::run(self.shared.clone(), plan.clone(), term, inbox));
-            desired.entries.entry(plan.name.clone()).and_modify(|entry| entry.commands = Some(commands.clone()));
+            let Some(entry) = desired.entries.get_mut(&plan.name) else { continue };
+            entry.commands = Some(commands.clone());
+            let former = entry.former.take().filter(|_| !self.shared.is_clustered);
+            let task = tokio::spawn(task::run(self.shared.clone(), plan.clone(), former, term, inbox));
             running.insert(plan.name.clone(), Running { plan, commands, task, is_stopping: false });
         }
     }

@@ -46,6 +46,8 @@ pub struct ServiceReport {
     pub source_reconnects: u64,
     /// Messages that the source is known to have dropped.
     pub source_lost: u64,
+    /// The times that it dropped messages or lost the session, whether or not they could be counted or had again.
+    pub source_gaps: u64,
     pub messages_in: u64,
     pub bytes_in: u64,
     pub subscription_count: usize,

@@ -43,7 +43,7 @@ pub(super) fn of_target(service: &ServicePlan, plan: &TargetPlan) -> TargetSetti
         outlasts_source: plan.outlasts_source(),
         keeps_history: plan.properties.time_series.is_some(),
         reads_stream: service.reading.stream().is_some(),
-        guards_system: service.reads_everything() && plan.queue.is_none(),
+        system_landings: service.system_landings(plan),
         max_message_bytes: plan.endpoint.max_message_bytes,
         limits: plan.limits.clone(),
         retries: plan.retries,
@@ -66,7 +66,6 @@ pub(super) fn writing(service: &ServicePlan, plan: &TargetPlan) -> Writing {
         properties: plan.properties,
         lingers: !plan.states_persistence,
         image: service.image(plan),
-        multiplies: !plan.mapping.is_identity() || service.schema.is_some(),
     }
 }
 

@@ -9,12 +9,13 @@ use tracing::{info, warn};
 
 use super::conversion::Conversion;
 use super::leases::DEFAULT_TTL;
+use super::stream_record::StreamRecord;
 use super::watchers::SharedWatcher;
-use super::{Lease, Link, Shared, settings};
+use super::{Lease, Link, Shared, queues, settings};
 use crate::config::{ServicePlan, TargetPlan};
-use crate::connector::{LinkError, Listener, Sink, Writing};
+use crate::connector::{Kind, LinkError, Listener, Sink, Writing};
 use crate::demand::{Feed, Knowledge, WhenUnknown};
-use crate::engine::{Engine, SinkEvent, Target, Turn};
+use crate::engine::{Engine, LinkEnd, SinkEvent, Target, Turn};
 use crate::net::pace;
 use crate::topic::Pattern;
 
@@ -26,6 +27,7 @@ pub(super) struct TargetLink {
     pub link: Link<Box<dyn Sink>>,
     pub watcher_failure: Option<LinkError>,
     writing: Writing,
+    streams: Option<StreamRecord>,
     events: Vec<SinkEvent>,
     watching: Option<(Arc<SharedWatcher>, Listener)>,
     leased: HashSet<Pattern>,
@@ -34,7 +36,7 @@ pub(super) struct TargetLink {
 }
 
 impl TargetLink {
-    pub fn new(shared: &Shared, service: &ServicePlan, plan: &TargetPlan, target: &mut Target) -> Self {
+    pub async fn new(shared: &Shared, service: &ServicePlan, plan: &TargetPlan, target: &mut Target) -> Self {
         let dial = shared.dial(&plan.endpoint, target.policy().settings.label.clone());
         let watched = plan.on_demand.as_ref().zip(plan.endpoint.watcher.as_ref()).filter(|_| plan.queue.is_none());
         let watching = watched.map(|(rules, watcher)| {
@@ -42,7 +44,14 @@ impl TargetLink {
             let listener = watcher.interest.listen(rules.trigger.clone());
             (watcher, listener)
         });
+        let streams = match if plan.endpoint.kind() == Kind::Nats { shared.records.get().await } else { None } {
+            Some(records) => Some(
+                StreamRecord::open(records.clone(), queues::streams(&service.name, &plan.name).into(), &dial).await,
+            ),
+            None => None,
+        };
         let mut link = Self {
+            streams,
             plan: Arc::new(plan.clone()),
             link: Link::new(dial, "target"),
             watcher_failure: None,
@@ -64,9 +73,15 @@ impl TargetLink {
 
     /// Connects, and takes in the target's answers. Returns whether more may be ready at once.
     pub fn receive(&mut self, cx: &mut Context<'_>, target: &mut Target, turn: Turn) -> bool {
+        if let Some(streams) = &mut self.streams {
+            streams.save(turn.now);
+        }
         let connector = self.plan.endpoint.connector();
         let attempt = self.link.poll(cx, |dial| connector.sink(dial, self.writing.clone()));
         let Some(sink) = self.link.get_mut() else {
+            if attempt.is_ready() {
+                target.disconnected(LinkEnd::Outage, turn);
+            }
             if self.link.error.is_some() {
                 target.give_up(turn.now);
             }
@@ -102,8 +117,13 @@ impl TargetLink {
     }
 
     fn fail(&mut self, cx: &mut Context<'_>, target: &mut Target, error: LinkError, turn: Turn) -> bool {
-        target.disconnected(if let LinkError::Poisoned(reason) = &error { Some(reason) } else { None }, turn);
-        self.link.fail(cx, error);
+        let end = match &error {
+            LinkError::Poisoned(reason) => LinkEnd::Poisoned(reason),
+            LinkError::Closed(reason) => LinkEnd::HungUp(reason),
+            LinkError::Down(_) | LinkError::Refused(_) => LinkEnd::Outage,
+        };
+        let has_culprit = target.disconnected(end, turn);
+        self.link.fail(cx, if has_culprit { LinkError::Poisoned(error.to_string()) } else { error });
         true
     }
 

@@ -69,11 +69,12 @@ enum Break {
 pub(super) async fn run(
     shared: Arc<Shared>,
     plan: Arc<ServicePlan>,
+    former: Option<Arc<ServicePlan>>,
     term: u64,
     commands: mpsc::Receiver<Command>,
 ) -> ServiceReport {
     // The rare steps are boxed, so that each service's task does not carry their state all its life.
-    let pipeline = Box::pin(Pipeline::open(shared, plan.clone())).await;
+    let pipeline = Box::pin(Pipeline::open(shared, plan.clone(), former)).await;
     let mut task = Task { pipeline, commands, timer: Box::pin(sleep(Duration::ZERO)), term, last_error: None };
     let mut reason = Break::Retarget(plan);
     loop {
@@ -281,6 +282,9 @@ impl Task {
         let keeps_session = plan.source.kind().profile().redelivers.is_some() || plan.reading.stream().is_some();
         let Some(source) = self.pipeline.source.get_mut().filter(|_| keeps_session) else { return };
         source.close(stop.forgets_session);
+        if stop.forgets_session {
+            self.pipeline.engine.forget_session();
+        }
         // Closing with input unread would reset the connection, and could lose the last acknowledgements with it.
         let mut discarded = Vec::new();
         let goodbye = poll_fn(|cx| {

@@ -1,170 +1,120 @@
-//! Reads and commits. Any failure closes the file; the next request opens it again, and salvages it if it is damaged.
+//! The folder of the queues' logs: its lock, its format version, and which log is whose.
 
-use std::collections::BTreeMap;
-use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::{self, File, TryLockError};
+use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
 use bytes::Bytes;
-use redb::{ReadableDatabase, ReadableTable};
-use tracing::error;
+use xxhash_rust::xxh3::xxh3_64;
 
-use super::file::{FLOORS, Failure, MARKS, RECORDS, create, release_cache};
-use super::frame::{self, Header, Label};
-use super::{Catalog, Change, salvage};
+use super::log::{self, Log};
+use super::{Catalog, Change, make_private_directory};
 
-const MAX_CACHED_BYTES: u64 = 16 << 20;
+/// The version of everything in the folder, the bodies included.
+const FORMAT: &str = "2";
+pub(super) const IN_USE: &str = "another relay has it open; give each relay its own `global.application.dataDirectory`";
 
 pub(super) struct Database {
-    path: PathBuf,
-    open: Option<redb::Database>,
-    catalogs: BTreeMap<String, Catalog>,
-    /// Whether the file has been read through since it last looked damaged.
-    trusted: bool,
-    /// Bytes written since the system was last told to stop caching the file.
-    cached_bytes: u64,
-    /// What it holds would mislead once a write has been lost, so a failed write deletes the file.
+    directory: PathBuf,
+    /// The file that states the format. `None` until the folder exists and has been read.
+    lock: Option<File>,
+    logs: BTreeMap<u64, Log>,
+    /// What a queue holds would mislead once a write has been lost, so a failed write erases the queue.
     pub is_disposable: bool,
 }
 
 impl Database {
-    pub fn open_if_present(directory: &Path) -> Result<Self, String> {
-        let path = directory.join("store.redb");
-        let mut database =
-            Self { path, open: None, catalogs: BTreeMap::new(), trusted: false, cached_bytes: 0, is_disposable: false };
-        if database.path.exists() {
-            database.with(|_| Ok(()))?;
+    pub fn open_if_present(directory: PathBuf) -> Result<Self, String> {
+        let mut database = Self { directory, lock: None, logs: BTreeMap::new(), is_disposable: false };
+        if database.directory.exists() {
+            database.open().map_err(|error| database.failure(&error))?;
         }
         Ok(database)
     }
 
-    pub fn catalogs(&self, prefix: &str) -> BTreeMap<String, Catalog> {
-        let named = self.catalogs.range(prefix.to_owned()..).take_while(|(name, _)| name.starts_with(prefix));
-        named.map(|(name, catalog)| (name.clone(), catalog.clone())).collect()
-    }
-
-    pub fn commit(&mut self, changes: Vec<(Arc<str>, Change)>) -> Result<(), String> {
-        let outcome = self.try_commit(changes);
-        if outcome.is_err() && self.is_disposable {
-            let _ = std::fs::remove_file(&self.path);
-            self.catalogs.clear();
+    fn open(&mut self) -> io::Result<()> {
+        if self.lock.is_some() {
+            return Ok(());
         }
-        outcome
-    }
-
-    fn try_commit(&mut self, changes: Vec<(Arc<str>, Change)>) -> Result<(), String> {
-        self.with(|database| {
-            let transaction = database.begin_write()?;
-            let (mut records, mut floors) = (transaction.open_table(RECORDS)?, transaction.open_table(FLOORS)?);
-            let (mut marks, mut buffer) = (transaction.open_table(MARKS)?, Vec::new());
-            for (queue, change) in &changes {
-                for key in &change.delete {
-                    records.remove((&**queue, *key))?;
-                }
-                for (header, body) in &change.put {
-                    let label = Label { queue: queue.to_string(), floor: change.floor, header: header.clone() };
-                    records.insert((&**queue, header.key), frame::encode(&label, body, &mut buffer))?;
-                }
-                floors.insert(&**queue, change.floor)?;
-                // Salvage reads only frames, so the floor is written as one too.
-                let label = Label { queue: queue.to_string(), floor: change.floor, header: Header::default() };
-                marks.insert(&**queue, frame::encode(&label, &[], &mut buffer))?;
-            }
-            drop((records, floors, marks));
-            Ok(transaction.commit()?)
-        })?;
-        self.cached_bytes +=
-            changes.iter().flat_map(|(_, change)| &change.put).map(|(header, _)| header.bytes).sum::<u64>();
-        if self.cached_bytes >= MAX_CACHED_BYTES {
-            self.cached_bytes = 0;
-            release_cache(&self.path);
+        make_private_directory(&self.directory)?;
+        let lock = self.take_lock()?;
+        let mut segments = BTreeSet::new();
+        for file in fs::read_dir(&self.directory)? {
+            segments.extend(file?.file_name().to_str().and_then(log::identify));
         }
-        for (queue, change) in changes {
-            let catalog = self.catalogs.entry(queue.to_string()).or_default();
-            catalog.floor = change.floor;
-            for key in &change.delete {
-                catalog.records.remove(key);
-            }
-            catalog.records.extend(change.put.into_iter().map(|(header, _)| (header.key, header)));
+        self.logs.clear();
+        for (id, number) in segments {
+            self.logs.entry(id).or_insert_with(|| Log::new(&self.directory, id)).load(number)?;
         }
+        self.lock = Some(lock);
         Ok(())
     }
 
-    pub fn read(&mut self, queue: &str, key: u64) -> Result<Option<Bytes>, String> {
-        self.with(|database| {
-            let records = database.begin_read()?.open_table(RECORDS)?;
-            let Some(stored) = records.get((queue, key))? else { return Ok(None) };
-            Ok(Some(Bytes::copy_from_slice(decode(stored.value())?.1)))
-        })
-    }
-
-    fn with<T>(&mut self, work: impl FnOnce(&redb::Database) -> Result<T, Failure>) -> Result<T, String> {
-        let outcome = self.take_open().and_then(|database| {
-            // On failure the database is dropped inside the guard, since closing a damaged one can panic too.
-            let (result, database) = guarded(move || Ok((work(&database)?, database)))?;
-            self.open = Some(database);
-            Ok(result)
-        });
-        self.trusted &= !matches!(outcome, Err(Failure::Damaged(_)));
-        outcome.map_err(|(Failure::Damaged(cause) | Failure::Other(cause))| {
-            format!("cannot use {}: {cause}", self.path.display())
-        })
-    }
-
-    fn take_open(&mut self) -> Result<redb::Database, Failure> {
-        if let Some(database) = self.open.take() {
-            return Ok(database);
-        }
-        if self.trusted {
-            return guarded(|| create(&self.path));
-        }
-        let (database, catalogs) = match guarded(|| verify(&self.path)) {
-            Err(Failure::Damaged(cause)) => {
-                let (kept, wreck) = guarded(|| salvage::rebuild(&self.path))?;
-                error!(
-                    "{} is damaged ({cause}); {kept} messages that were whole are kept, and the file is set aside as {}",
-                    self.path.display(),
-                    wreck.display()
-                );
-                guarded(|| verify(&self.path))?
+    fn take_lock(&self) -> io::Result<File> {
+        let mut file = File::options().read(true).append(true).create(true).open(self.directory.join("format"))?;
+        file.try_lock().map_err(|error| match error {
+            TryLockError::WouldBlock => io::Error::other(IN_USE),
+            TryLockError::Error(error) => error,
+        })?;
+        let mut stated = Vec::new();
+        file.read_to_end(&mut stated)?;
+        match String::from_utf8_lossy(&stated).trim() {
+            FORMAT => {}
+            "" => {
+                file.write_all(format!("{FORMAT}\n").as_bytes())?;
+                file.sync_all()?;
+                self.directory.parent().map_or(Ok(()), log::sync_directory)?;
             }
-            opened => opened?,
-        };
-        self.catalogs = catalogs;
-        self.trusted = true;
-        Ok(database)
+            other if other.parse::<u32>().is_ok() => {
+                let cause =
+                    format!("it has format {other}, and this topic-relay reads format {FORMAT}; run a newer one");
+                return Err(io::Error::other(cause));
+            }
+            // The file is damaged. Frames of another format would not pass for this one's.
+            _ => {}
+        }
+        Ok(file)
+    }
+
+    fn failure(&self, error: &io::Error) -> String {
+        format!("cannot use {}: {error}", self.directory.display())
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.logs.values().all(|log| log.catalog.records.is_empty())
+    }
+
+    /// The queues whose name starts with `prefix`. One whose name was lost to damage is found by its whole name.
+    pub fn catalogs(&self, prefix: &str) -> BTreeMap<String, Catalog> {
+        let exact = xxh3_64(prefix.as_bytes());
+        let named = self.logs.iter().filter_map(|(id, log)| {
+            let name =
+                if *id == exact { prefix } else { log.name.as_deref().filter(|name| name.starts_with(prefix))? };
+            Some((name.to_owned(), log.catalog.clone()))
+        });
+        named.collect()
+    }
+
+    pub fn commit(&mut self, queue: &str, change: Change) -> Result<(), String> {
+        self.open().map_err(|error| self.failure(&error))?;
+        let id = xxh3_64(queue.as_bytes());
+        let log = self.logs.entry(id).or_insert_with(|| Log::new(&self.directory, id));
+        log.name.get_or_insert_with(|| queue.into());
+        let outcome = log.commit(change);
+        if outcome.is_err() && self.is_disposable {
+            log.erase();
+        }
+        outcome.map_err(|error| self.failure(&error))
+    }
+
+    pub fn read(&self, queue: &str, key: u64) -> Result<Option<Bytes>, String> {
+        let log = self.logs.get(&xxh3_64(queue.as_bytes()));
+        log.map_or(Ok(None), |log| log.read(key)).map_err(|error| self.failure(&error))
     }
 }
 
-/// redb asserts on some kinds of damage instead of reporting them.
-fn guarded<T>(work: impl FnOnce() -> Result<T, Failure>) -> Result<T, Failure> {
-    catch_unwind(AssertUnwindSafe(work))
-        .unwrap_or_else(|_| Err(Failure::Damaged("its structure is inconsistent".into())))
-}
-
-fn decode(stored: &[u8]) -> Result<(Label, &[u8]), Failure> {
-    frame::decode(stored).ok_or_else(|| Failure::Damaged("a record fails its checksum".into()))
-}
-
-/// Opens the file and reads every record.
-fn verify(path: &Path) -> Result<(redb::Database, BTreeMap<String, Catalog>), Failure> {
-    if path.metadata().is_ok_and(|file| file.len() == 0) {
-        return Err(Failure::Damaged("it is empty".into()));
-    }
-    let mut database = create(path)?;
-    if !database.check_integrity()? {
-        return Err(Failure::Damaged("it fails its integrity check".into()));
-    }
-    let mut catalogs = BTreeMap::<String, Catalog>::new();
-    let transaction = database.begin_read()?;
-    for entry in transaction.open_table(FLOORS)?.iter()? {
-        let (queue, floor) = entry?;
-        catalogs.entry(queue.value().into()).or_default().floor = floor.value();
-    }
-    for entry in transaction.open_table(RECORDS)?.iter()? {
-        let Label { queue, header, .. } = decode(entry?.1.value())?.0;
-        catalogs.entry(queue).or_default().records.insert(header.key, header);
-    }
-    drop(transaction);
-    Ok((database, catalogs))
+/// Where the logs lie in a data directory.
+pub(super) fn folder(data_directory: &Path) -> PathBuf {
+    data_directory.join("store")
 }

@@ -18,7 +18,7 @@ pub struct Catalog {
     pub records: BTreeMap<u64, Header>,
 }
 
-/// It is stored whole or not at all. The deletions come first.
+/// The deletions and the floor take effect first, perhaps even if the write fails. A crash may keep only the first puts.
 #[derive(Default)]
 pub struct Change {
     pub put: Vec<(Header, Vec<u8>)>,

@@ -1,13 +1,12 @@
-//! A record as stored. Each frame names itself and carries a checksum, so it can be found in a wrecked file.
+//! An entry of a queue's log, as stored. Each frame has a checksum, so the whole ones can be found in a damaged file.
 //!
-//! Layout: the magic, the length of the rest (u32, little-endian), its CRC-32, a postcard `Label`, the body.
+//! Layout: the magic, the length of the rest (u32, little-endian), its CRC-32, a postcard [`Entry`], the body. The CRC
+//! starts from the frame's offset in its file, so that a frame inside somebody's payload does not pass for one.
 
 use serde::{Deserialize, Serialize};
 
-/// The version of everything in the file, the bodies included.
-pub(super) const FORMAT: u64 = 1;
-pub(super) const MAGIC: &[u8; 12] = b"\xF0topic-rly\x00\x01";
-pub(super) const PREAMBLE: usize = MAGIC.len() + 8;
+const MAGIC: &[u8; 4] = b"\xF0tr2";
+const PREAMBLE: usize = MAGIC.len() + 8;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Header {
@@ -22,33 +21,63 @@ pub struct Header {
     pub notes: Vec<String>,
 }
 
-#[derive(Serialize, Deserialize)]
-pub(super) struct Label {
-    pub queue: String,
-    /// The queue's floor when the frame was written.
+impl Header {
+    /// The room that a record without notes takes beside its body, at most.
+    pub const OVERHEAD: u64 = 48;
+
+    pub fn stored_bytes(&self) -> u64 {
+        self.bytes + Self::OVERHEAD
+    }
+}
+
+#[derive(Default, Serialize, Deserialize)]
+pub(super) struct Entry {
+    /// In the first entry of each file.
+    pub queue: Option<String>,
     pub floor: u64,
-    pub header: Header,
+    pub delete: Vec<u64>,
+    pub put: Option<Header>,
 }
 
-/// Writes over what `frame` holds, so that one buffer serves for every frame.
-pub(super) fn encode<'a>(label: &Label, body: &[u8], frame: &'a mut Vec<u8>) -> &'a [u8] {
-    frame.clear();
-    frame.extend_from_slice(MAGIC);
-    frame.resize(PREAMBLE, 0);
-    postcard::to_io(label, &mut *frame).expect("writing plain data to memory cannot fail");
-    frame.extend_from_slice(body);
-    let (length, checksum) = ((frame.len() - PREAMBLE) as u32, crc32fast::hash(&frame[PREAMBLE..]));
-    frame[MAGIC.len()..PREAMBLE].copy_from_slice([length.to_le_bytes(), checksum.to_le_bytes()].as_flattened());
-    frame
+pub(super) struct Frame<'a> {
+    pub entry: Entry,
+    pub body: &'a [u8],
+    pub length: usize,
 }
 
-/// The length of the whole frame that starts with `preamble`.
-pub(super) fn length(preamble: &[u8]) -> Option<usize> {
-    Some(PREAMBLE + u32::from_le_bytes(*preamble.strip_prefix(MAGIC)?.first_chunk()?) as usize)
+fn checksum(offset: u64, pieces: [&[u8]; 2]) -> [u8; 4] {
+    let mut hasher = crc32fast::Hasher::new_with_initial(offset as u32);
+    for piece in pieces {
+        hasher.update(piece);
+    }
+    hasher.finalize().to_le_bytes()
 }
 
-pub(super) fn decode(frame: &[u8]) -> Option<(Label, &[u8])> {
-    let content = frame.get(PREAMBLE..length(frame)?)?;
-    (frame[PREAMBLE - 4..PREAMBLE] == crc32fast::hash(content).to_le_bytes())
-        .then(|| postcard::take_from_bytes(content).ok())?
+/// All of the frame that goes before its body.
+pub(super) fn encode(entry: &Entry, body: &[u8], offset: u64) -> Vec<u8> {
+    let entry = postcard::to_stdvec(entry).expect("writing plain data to memory cannot fail");
+    let length = (entry.len() + body.len()) as u32;
+    [&MAGIC[..], &length.to_le_bytes(), &checksum(offset, [&entry, body]), &entry].concat()
+}
+
+/// The frame that `bytes` start with, if it is whole. They were read from `offset`.
+pub(super) fn decode(bytes: &[u8], offset: u64) -> Option<Frame<'_>> {
+    let length = PREAMBLE + u32::from_le_bytes(*bytes.strip_prefix(MAGIC)?.first_chunk()?) as usize;
+    let content = bytes.get(PREAMBLE..length)?;
+    if bytes[PREAMBLE - 4..PREAMBLE] != checksum(offset, [content, &[]]) {
+        return None;
+    }
+    let (entry, body) = postcard::take_from_bytes(content).ok()?;
+    Some(Frame { entry, body, length })
+}
+
+/// Each whole frame of a file, with its offset.
+pub(super) fn scan(file: &[u8]) -> impl Iterator<Item = (u64, Frame<'_>)> {
+    let mut next = 0;
+    std::iter::from_fn(move || {
+        let mut starts = memchr::memmem::find_iter(&file[next..], MAGIC).map(|at| next + at);
+        let (offset, frame) = starts.find_map(|at| Some((at, decode(&file[at..], at as u64)?)))?;
+        next = offset + frame.length;
+        Some((offset as u64, frame))
+    })
 }

@@ -1,13 +1,13 @@
-//! The data directory: named queues of records in one redb file, written by one thread in group commits.
+//! The data directory: named queues of records, each a log of its own, all written by one thread.
 //!
-//! The file is made at the first write. Users of a queue keep a bounded number of requests in flight, which is what
+//! Nothing is made before the first write. Users of a queue keep a bounded number of requests in flight, which is what
 //! bounds the thread's inbox.
 
 mod database;
 mod disk;
-mod file;
+mod format_1;
 mod frame;
-mod salvage;
+mod log;
 
 pub use disk::{Answer, Catalog, Change, Disk, Reply, catalog};
 pub use frame::Header;
@@ -50,19 +50,20 @@ impl Disk for Store {
 }
 
 impl Store {
-    /// Opens, checks and if need be repairs what the directory holds. Fails if another relay has it open.
+    /// Checks what the directory holds, and keeps what is whole. Fails if another relay has it open.
     pub fn open(directory: &Path) -> Result<Self, String> {
-        Self::serve(Database::open_if_present(directory)?, directory)
+        Self::serve(directory, false)
     }
 
-    /// As [`Self::open`], for what is better lost than out of date. When a write fails, everything is discarded.
+    /// As [`Self::open`], for what is better lost than out of date. When a write fails, its queue is erased.
     pub fn open_disposable(directory: &Path) -> Result<Self, String> {
-        let mut database = Database::open_if_present(directory)?;
-        database.is_disposable = true;
-        Self::serve(database, directory)
+        Self::serve(directory, true)
     }
 
-    fn serve(database: Database, directory: &Path) -> Result<Self, String> {
+    fn serve(directory: &Path, is_disposable: bool) -> Result<Self, String> {
+        format_1::migrate(directory)?;
+        let mut database = Database::open_if_present(database::folder(directory))?;
+        database.is_disposable = is_disposable;
         let (jobs, inbox) = mpsc::channel();
         let thread = std::thread::Builder::new().name("store".into());
         thread.spawn(move || serve(database, &inbox)).map_err(|error| error.to_string())?;
@@ -78,7 +79,7 @@ impl Store {
         Arc::new(Self { waker: Some(waker.clone()), ..self.clone() })
     }
 
-    /// Finishes earlier requests and releases the file.
+    /// Finishes earlier requests and releases the folder.
     pub async fn close(&self) {
         let _ = self.ask(Job::Close).await;
     }
@@ -90,37 +91,26 @@ impl Store {
     }
 }
 
+/// Readable only by its owner, as are the folders above it that have to be made.
+pub fn make_private_directory(path: &Path) -> std::io::Result<()> {
+    let mut builder = std::fs::DirBuilder::new();
+    #[cfg(unix)]
+    std::os::unix::fs::DirBuilderExt::mode(&mut builder, 0o700);
+    builder.recursive(true).create(path)
+}
+
 fn serve(mut database: Database, inbox: &mpsc::Receiver<(Job, Option<Arc<AtomicWaker>>)>) {
-    while let Ok(first) = inbox.recv() {
-        let (mut changes, mut waiting, mut others, mut wakers) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
-        for (job, waker) in std::iter::once(first).chain(inbox.try_iter()) {
-            wakers.extend(waker);
-            match job {
-                Job::Write(queue, change, answer) => {
-                    changes.push((queue, change));
-                    waiting.push(answer);
-                }
-                other => others.push(other),
+    for (job, waker) in inbox {
+        match job {
+            Job::Write(queue, change, answer) => drop(answer.send(database.commit(&queue, change))),
+            Job::Read(queue, key, answer) => drop(answer.send(database.read(&queue, key))),
+            Job::Catalogs(prefix, answer) => drop(answer.send(Ok(database.catalogs(&prefix)))),
+            Job::Close(answer) => {
+                drop(database);
+                return drop(answer.send(Ok(())));
             }
         }
-        if !changes.is_empty() {
-            let outcome = database.commit(changes);
-            for answer in waiting {
-                let _ = answer.send(outcome.clone());
-            }
-        }
-        for job in others {
-            match job {
-                Job::Read(queue, key, answer) => drop(answer.send(database.read(&queue, key))),
-                Job::Catalogs(prefix, answer) => drop(answer.send(Ok(database.catalogs(&prefix)))),
-                Job::Close(answer) => {
-                    drop(database);
-                    return drop(answer.send(Ok(())));
-                }
-                Job::Write(..) => {}
-            }
-        }
-        for waker in wakers {
+        if let Some(waker) = waker {
             waker.wake();
         }
     }

@@ -31,6 +31,8 @@ pub struct Pattern {
 
 struct Precise {
     text: String,
+    /// Every match starts with this.
+    start: String,
     test: Test,
 }
 
@@ -48,12 +50,15 @@ impl Pattern {
     /// The `?` form. `text` is the selector as written.
     pub(super) fn by_level(text: &str, body: &str, reach: Reach) -> Result<Self, String> {
         let mut levels = Vec::new();
-        let mut tests = Vec::new();
+        let (mut tests, mut start) = (Vec::new(), String::new());
         for (i, level) in body.split('/').enumerate() {
             if level.is_empty() {
                 return Err("it has an empty level; remove the extra `/`".into());
             }
             let hir = java_regex::parse(level)?;
+            if i == 0 {
+                start = start_of(&hir);
+            }
             let literal = literal_of(&hir).filter(|text| !text.contains('/'));
             if literal.is_none() && !matches_anything(&hir) {
                 tests.push((i, compile(&hir)?));
@@ -65,7 +70,8 @@ impl Pattern {
         if cover.depth() < levels.len() {
             return Err(format!("an expression may stand only in the first {} levels", Filter::WILD_LEVELS));
         }
-        let precise = (!tests.is_empty()).then(|| Arc::new(Precise { text: text.into(), test: Test::Levels(tests) }));
+        let precise =
+            (!tests.is_empty()).then(|| Arc::new(Precise { text: text.into(), start, test: Test::Levels(tests) }));
         Ok(Self { cover, precise })
     }
 
@@ -76,13 +82,11 @@ impl Pattern {
             let levels = literal.split('/').map(Some).chain((reach == Reach::Descendants).then_some(None));
             return Ok(Filter::new(levels, reach != Reach::Itself).into());
         }
-        let prefixes = Extractor::new().limit_literal_len(path::MAX_BYTES).extract(&hir);
-        let prefix = prefixes.longest_common_prefix().unwrap_or_default();
-        let whole_levels = prefix.iter().rposition(|byte| *byte == b'/').map_or(0, |slash| slash + 1);
-        let prefix = String::from_utf8_lossy(&prefix[..whole_levels]);
-        let cover = Filter::new(prefix.split_terminator('/').map(Some).chain([None]), true);
+        let start = start_of(&hir);
+        let whole_levels = &start[..start.rfind('/').map_or(0, |slash| slash + 1)];
+        let cover = Filter::new(whole_levels.split_terminator('/').map(Some).chain([None]), true);
         let test = Test::Whole { regex: compile(&hir)?, hir, reach };
-        Ok(Self { cover, precise: Some(Arc::new(Precise { text: text.into(), test })) })
+        Ok(Self { cover, precise: Some(Arc::new(Precise { text: text.into(), start, test })) })
     }
 
     /// The narrowest wildcard filter that matches everything this pattern does.
@@ -105,7 +109,12 @@ impl Pattern {
 
     /// A server's own topics cross only where a pattern spells them out.
     pub fn may_cross(&self, path: &str) -> bool {
-        !path::is_system(path) || path::is_system(self.cover.prefix())
+        !path::is_system(path) || path::is_system(self.cover.prefix()) || self.redis_start().is_some()
+    }
+
+    /// How an expression starts, if that is as Redis's own channels do. Their first level varies, so it takes one.
+    pub fn redis_start(&self) -> Option<&str> {
+        self.precise.as_ref().map(|precise| precise.start.as_str()).filter(|start| start.starts_with("__"))
     }
 
     /// As `matches`, for a path that the cover is known to match.
@@ -142,6 +151,11 @@ impl Pattern {
     fn key(&self) -> (&Filter, Option<&str>) {
         (&self.cover, self.precise.as_ref().map(|precise| precise.text.as_str()))
     }
+}
+
+fn start_of(hir: &Hir) -> String {
+    let prefixes = Extractor::new().limit_literal_len(path::MAX_BYTES).extract(hir);
+    String::from_utf8_lossy(prefixes.longest_common_prefix().unwrap_or_default()).into()
 }
 
 fn literal_of(hir: &Hir) -> Option<String> {

@@ -7,7 +7,7 @@ use topic_relay::topic::{Filter, Mapping, Selector};
 type Parser = fn(&[u8]);
 
 /// Each with its name, and an input that it accepts.
-pub const PARSERS: [(&str, Parser, &[u8]); 8] = [
+pub const PARSERS: [(&str, Parser, &[u8]); 9] = [
     ("selector", selector, br"#?fx/(EUR|\QG.\E)\w[^\d&&a]{1,2}//////*a/.*\p{Alpha}/////>b/c"),
     ("mapping", mapping, b"m/x<path(0,1)>/<path(1)>y/z\nm/xa/b/cy/z"),
     ("websocket", websocket, br#"[{"op":"set","path":"a","value":{"a":[1]},"pad":[" ",""],"headers":[["a","b"]]},{"op":"value","path":"a","type":"DOUBLE","value":"+.5"}]"#),
@@ -15,8 +15,16 @@ pub const PARSERS: [(&str, Parser, &[u8]); 8] = [
     ("mosquitto-log", |data| fuzz::mosquitto_log(&String::from_utf8_lossy(data)), b"New client connected from a as c 1 (p5, c0, k6).\nc 1 0 $share/g/a/+\nc 1 a\nClient c 1 disconnected."),
     ("mqtt", fuzz::mqtt_packets, b"\x32\x10\0\x01a\0\x01\x09\x0B\x01\x26\0\x01a\0\x01bx\x40\x03\0\x01\x10\x90\x04\0\x01\0\x01\x20\x06\0\0\x03\x21\0\x14"),
     ("redis", fuzz::redis_replies, b"*3\r\n$7\r\nmessage\r\n$1\r\na\r\n$-1\r\n:1\r\n-ERR x\r\n"),
+    ("amqp", fuzz::amqp_frames, AMQP),
     ("names", names, "a.b/%252E/*/ %2F/%/é".as_bytes()),
 ];
+
+/// An acknowledgement, and a delivery with a content type, nested headers and an expiration.
+const AMQP: &[u8] = b"\x01\0\x01\0\0\0\x0D\0\x3C\0\x50\0\0\0\0\0\0\0\x01\0\xCE\
+    \x01\0\x01\0\0\0\x13\0\x3C\0\x3C\x01c\0\0\0\0\0\0\0\x01\0\x01e\x01k\xCE\
+    \x02\0\x01\0\0\0\x32\0\x3C\0\0\0\0\0\0\0\0\0\x02\xA1\0\x01t\
+    \0\0\0\x1C\x01aA\0\0\0\x0DF\0\0\0\x08\x01bS\0\0\0\x01x\x01dD\x02\0\0\0\x07\x015\xCE\
+    \x03\0\x01\0\0\0\x02hi\xCE";
 
 fn selector(data: &[u8]) {
     let text = String::from_utf8_lossy(data);

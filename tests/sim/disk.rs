@@ -1,4 +1,4 @@
-//! A disk that is slow, fills up, and at a crash keeps only some leading part of the writes that were under way.
+//! A disk that is slow, fills up, and at a crash keeps only some leading part of the records that were under way.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
@@ -15,7 +15,7 @@ struct State {
     catalogs: BTreeMap<String, Catalog>,
     bodies: BTreeMap<(Arc<str>, u64), Bytes>,
     full_until: Time,
-    /// As the store of the records of copies, it discards everything when a write fails.
+    /// As the store of the records of copies, it erases a queue when a write fails.
     is_disposable: bool,
 }
 
@@ -50,7 +50,11 @@ impl ModelDisk {
 
     pub fn crash(&self, random: &mut Rng) {
         let mut state = self.0.lock().unwrap();
-        for (queue, change, _) in state.writes.cut(random) {
+        let mut arrived = state.writes.cut(random);
+        if let Some((_, last, _)) = arrived.last_mut() {
+            last.put.truncate(random.usize(..=last.put.len()).max(1));
+        }
+        for (queue, change, _) in arrived {
             let _ = state.commit(queue, change);
         }
     }
@@ -71,7 +75,8 @@ impl State {
     fn commit(&mut self, queue: Arc<str>, change: Change) -> Result<(), String> {
         if self.now < self.full_until {
             if self.is_disposable {
-                self.erase();
+                self.catalogs.remove(&*queue);
+                self.bodies.retain(|(other, _), _| *other != queue);
             }
             return Err("no space left on device".into());
         }

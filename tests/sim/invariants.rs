@@ -55,6 +55,11 @@ impl Ledger {
         }
     }
 
+    /// In the order of their first arrival.
+    pub fn delivered(&self, path: &str) -> &[Id] {
+        self.delivered.get(path).map_or(&[], Vec::as_slice)
+    }
+
     pub fn note_refused(&mut self, path: &str, message: &Message) {
         self.refused.extend(id_of(message));
         self.steady.remove(path);
@@ -298,6 +303,9 @@ impl World {
         }
         let counted = target.ledger.earlier_drops + relay.drops(index);
         require(uncounted <= counted || target.setup.sheds(), || format!("target {index} has not counted a drop"))?;
+        require(!self.source.has_wasted || self.source.has_overflowed, || {
+            "a message that the source could have sent again was given up".into()
+        })?;
         require(self.source.abandoned <= losses, || {
             "a message that never came was acknowledged, and not counted".into()
         })

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use futures::FutureExt;
 use topic_relay::delivery::{Aside, Backlog};
 use topic_relay::demand::{Feed, Knowledge};
-use topic_relay::engine::{Departure, Engine, Policy, Record, Stored, Target};
+use topic_relay::engine::{Departure, Engine, Policy, Record, SessionRecord, Stored, Target};
 use topic_relay::topic::{Filter, Naming};
 
 use crate::disk::ModelDisk;
@@ -70,7 +70,9 @@ fn open_target(setup: &Setup, index: usize, disks: &Disks, now: Instant) -> Targ
 impl Relay {
     pub fn start(setup: &Setup, disks: &Disks, now: Instant) -> Self {
         let aside = at_once(Aside::open(disks.store.clone(), "aside/service".into(), Naming::PLAIN));
-        let mut engine = Engine::new(setup.service(), Converter, aside, now);
+        let session = || at_once(SessionRecord::open(disks.records.clone(), "session".into(), 0));
+        let session = (setup.source.kind == SourceKind::Mqtt).then(session);
+        let mut engine = Engine::new(setup.service(), Converter, aside, session, now);
         let count = setup.targets.len();
         engine.set_targets((0..count).map(|index| open_target(setup, index, disks, now)).collect(), &vec![None; count]);
         let watchers = (0..count).map(|_| Watcher::default()).collect();

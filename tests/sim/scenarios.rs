@@ -75,3 +75,56 @@ fn a_small_backlog_that_skips_remembers_few_names() {
         assert!(backlog.counters.received > 4000 && backlog.skippable_topics() < 1100);
     }
 }
+
+fn is_plain_mqtt(setup: &Setup) -> bool {
+    setup.source.kind == SourceKind::Mqtt
+        && !setup.source.is_qos_0
+        && setup.targets.iter().all(|target| !target.sheds())
+}
+
+#[test]
+fn what_a_full_socket_has_dropped_comes_in_order_with_nothing_behind_it() {
+    for mut world in worlds(40, |setup| is_plain_mqtt(setup) && setup.source.window > 200) {
+        world.source.stall(world.now() + 500);
+        for _ in 0..200 {
+            world.send_to_source("from/0/0", Action::Event, "1".into(), Meta::default());
+        }
+        world.calm().unwrap();
+        let expected: Vec<_> = (1..=200).collect();
+        assert_eq!((world.source.in_flight(), world.targets[0].ledger.delivered("copy/0/0")), (0, &expected[..]));
+        assert_eq!(world.relay.as_ref().unwrap().engine.losses.messages, 0);
+    }
+}
+
+#[test]
+fn a_full_target_takes_the_waiting_messages_in_order_and_none_is_set_aside() {
+    for mut world in worlds(20, is_plain_mqtt) {
+        for round in 0..40 {
+            world.targets[0].busy_until = world.now() + if round % 2 == 0 { 3000 } else { 40 };
+            world.send_to_source("from/0/0", Action::Event, "1".into(), Meta::default());
+            world.run_for(if round % 4 == 0 { 1500 } else { 30 });
+        }
+        world.calm().unwrap();
+        assert_eq!(world.targets[0].ledger.delivered("copy/0/0"), Vec::from_iter(1..=40));
+    }
+}
+
+#[test]
+fn a_new_life_releases_silent_topics_and_notices_a_lost_session() {
+    let is_on_demand = |setup: &Setup| is_plain_mqtt(setup) && setup.targets.iter().all(|target| target.is_on_demand);
+    for (mut world, loses_session) in worlds(40, is_on_demand).zip([false, true].into_iter().cycle()) {
+        world.demand[0] = ["copy/0/stays", "copy/0/leaves"].map(Filter::exact).into();
+        world.wake_watcher(0);
+        world.calm().unwrap();
+        world.relay.as_mut().unwrap().fuse = Some(1);
+        world.demand[0].pop();
+        if loses_session {
+            world.cut_source();
+            world.source.forget_session();
+        }
+        world.run_for(1);
+        world.calm().unwrap();
+        assert_eq!(world.source.subscriptions(), [&Filter::exact("from/0/stays")]);
+        assert_eq!(world.relay.as_ref().unwrap().engine.losses.gaps, u64::from(loses_session));
+    }
+}

@@ -20,7 +20,13 @@ enum Request {
     Acknowledge(u64),
     /// Acknowledges a packet that never came.
     Abandon(u64),
+    Witness,
+    /// Connects anew to the same session.
+    Rewind,
 }
+
+/// A retained message of the broker's own.
+const WITNESS: &str = "$SYS";
 
 #[derive(Clone)]
 struct Delivery {
@@ -53,6 +59,7 @@ struct Client {
     /// Each with its position among the messages received.
     unacknowledged: VecDeque<(u64, u64)>,
     missed: Vec<u64>,
+    is_rewinding: bool,
 }
 
 pub struct Source {
@@ -62,6 +69,9 @@ pub struct Source {
     /// How many packets it has dropped for want of room.
     pub dropped: usize,
     pub abandoned: u64,
+    /// Whether a message has ever been gone for good, and one that it still held has been given up.
+    pub has_overflowed: bool,
+    pub has_wasted: bool,
     /// The topics whose last message was dropped at QoS 0 behind a replay, of which nothing gives a sign.
     pub unnoticeable: BTreeSet<String>,
     replayed_at: Option<Time>,
@@ -74,7 +84,11 @@ pub struct Source {
 impl Delivery {
     fn event(&self) -> SourceEvent {
         let Self { path, tag, number, message } = self.clone();
-        SourceEvent::Message { name: path.into(), tag, number, message }
+        if path == WITNESS {
+            SourceEvent::Witness(number)
+        } else {
+            SourceEvent::Message { name: path.into(), tag, number, message }
+        }
     }
 }
 
@@ -86,6 +100,8 @@ impl Source {
             down_until: 0,
             dropped: 0,
             abandoned: 0,
+            has_overflowed: false,
+            has_wasted: false,
             unnoticeable: BTreeSet::new(),
             replayed_at: None,
             session: None,
@@ -197,6 +213,7 @@ impl Source {
         let number = in_stream.map_or(session.last_number, |id| id as u64);
         if session.waiting.len() >= limit {
             self.dropped += 1;
+            self.has_overflowed = true;
             return;
         }
         session.waiting.push_back(Delivery { path, tag, number, message });
@@ -265,7 +282,19 @@ impl Source {
                 self.answer(answered(request));
             }
             Request::Probe(number) => self.answer(SourceEvent::Probed(number)),
+            Request::Witness if self.setup.has_tags => self.deliver(WITNESS.into(), 0, Message::default()),
+            Request::Witness => {}
+            Request::Rewind => {
+                history.note(format_args!("source is rewound"));
+                while let Some(delivery) = session.unacknowledged.pop_back() {
+                    session.waiting.push_front(delivery);
+                }
+                self.dropped += self.link.as_mut().map_or(0, |link| link.down.flush().len());
+                self.client.is_rewinding = false;
+                self.send_waiting();
+            }
             Request::Abandon(number) => {
+                self.has_wasted |= session.unacknowledged.iter().any(|delivery| delivery.number == number);
                 session.unacknowledged.retain(|delivery| delivery.number != number);
                 self.abandoned += 1;
                 self.send_waiting();
@@ -308,6 +337,11 @@ impl Source {
         [link.up.due(), link.down.due().filter(|_| is_heard), replay].into_iter().flatten().min()
     }
 
+    /// How many messages it has sent, or believes that it has, and not heard of.
+    pub fn in_flight(&self) -> usize {
+        self.session.as_ref().map_or(0, |session| session.unacknowledged.len())
+    }
+
     pub fn is_idle(&self) -> bool {
         let is_served = |session: &Session| session.waiting.is_empty() && session.replays.is_empty();
         self.link.as_ref().is_some_and(Link::is_idle) && self.session.as_ref().is_some_and(is_served)
@@ -315,7 +349,11 @@ impl Source {
 
     pub fn read(&mut self, history: &mut History) -> Vec<SourceEvent> {
         let Some(link) = &mut self.link else { return Vec::new() };
-        let events: Vec<_> = std::iter::from_fn(|| link.down.receive(self.now)).take(self.setup.read_size).collect();
+        let mut events: Vec<_> =
+            std::iter::from_fn(|| link.down.receive(self.now)).take(self.setup.read_size).collect();
+        let is_numbered =
+            |event: &_| matches!(event, SourceEvent::Message { number: 1.., .. } | SourceEvent::Witness(_));
+        events.retain(|event| !self.client.is_rewinding || !is_numbered(event));
         for event in &events {
             match event {
                 SourceEvent::Message { name, tag, number, message } => {
@@ -327,6 +365,11 @@ impl Source {
                     self.client.received += 1;
                 }
                 SourceEvent::Answered { request, .. } => history.note(format_args!("read answer [{request}]")),
+                SourceEvent::Witness(number) => {
+                    history.note(format_args!("read witness {number}"));
+                    self.client.unacknowledged.push_back((self.client.received, *number));
+                    self.client.received += 1;
+                }
                 SourceEvent::Probed(number) => history.note(format_args!("read probe {number}")),
             }
         }
@@ -409,6 +452,21 @@ impl SourcePort for Source {
             let is_missed = self.client.missed.contains(&number);
             self.send(if is_missed { Request::Abandon(number) } else { Request::Acknowledge(number) });
         }
+    }
+
+    fn witness(&mut self) {
+        self.send(Request::Witness);
+    }
+
+    fn rewind(&mut self, count: u64) {
+        self.client.unacknowledged.clear();
+        self.client.received = count;
+        self.client.is_rewinding = true;
+        self.send(Request::Rewind);
+    }
+
+    fn is_rewinding(&self) -> bool {
+        self.client.is_rewinding
     }
 
     fn abandon(&mut self, first: u16, count: u16) {

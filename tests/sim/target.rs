@@ -34,6 +34,8 @@ struct Connection {
     in_flight: usize,
     /// A confirmation has been dropped, so that a connector passes no later one on.
     is_confirmation_lost: bool,
+    /// The server reads no more, and the relay finds that out at this time.
+    closed_at: Option<Time>,
 }
 
 pub struct Target {
@@ -41,7 +43,7 @@ pub struct Target {
     pub ledger: Ledger,
     pub held: BTreeMap<String, Held>,
     pub down_until: Time,
-    /// Until then it refuses every write for the time being.
+    /// Until then it is full.
     pub busy_until: Time,
     /// The paths that its last listing has left out, and that have not been shown or written since.
     pub unlisted: BTreeSet<String>,
@@ -75,6 +77,10 @@ impl Target {
 
     pub fn is_connected(&self) -> bool {
         self.link.is_some()
+    }
+
+    pub fn has_hung_up(&self) -> bool {
+        self.connection.closed_at.is_some_and(|at| at <= self.now)
     }
 
     pub fn looks(&self) -> &[Filter] {
@@ -156,6 +162,10 @@ impl Target {
     fn serve(&mut self, request: Request, history: &mut History) {
         let index = self.ledger.index;
         match request {
+            _ if self.connection.closed_at.is_some() => {}
+            Request::Write(_, message) if self.setup.hangs_up && Flaw::Forbidden.is_in(&message) => {
+                self.connection.closed_at = Some(self.now + self.setup.latency);
+            }
             Request::Write(path, message) => {
                 let answer = self.write_or_refuse(path, message, history);
                 self.connection.is_confirmation_lost = self.connection.is_confirmation_lost || !self.answer(answer);
@@ -179,7 +189,7 @@ impl Target {
         }
         if self.now < self.busy_until {
             self.ledger.note_refused(&path, &message);
-            return SinkEvent::Refused(Refusal::Temporary("quota exceeded".into()));
+            return SinkEvent::Refused(Refusal::Full("quota exceeded".into()));
         }
         self.ledger.judge_write(&self.setup, &path, &message, self.held.get(&path), history);
         if self.setup.keeping.has_values() && message.action != Action::Event {
@@ -279,7 +289,7 @@ impl Target {
 
     pub fn due(&self) -> Option<Time> {
         let (link, replay) = (self.link.as_ref()?, self.connection.replays.front().map(|(at, _)| *at));
-        [link.up.due(), link.down.due(), replay].into_iter().flatten().min()
+        [link.up.due(), link.down.due(), replay, self.connection.closed_at].into_iter().flatten().min()
     }
 
     pub fn is_idle(&self) -> bool {

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
-use topic_relay::engine::{Reconnect, SinkPort, SourcePort, Turn};
+use topic_relay::engine::{LinkEnd, Reconnect, SinkPort, SourcePort, Turn};
 use topic_relay::topic::Filter;
 
 use crate::disk::ModelDisk;
@@ -192,6 +192,11 @@ impl World {
             target.give_up(turn.now);
         }
         target.handle(&mut server.read(&mut self.history), turn, |_, _| {});
+        if server.has_hung_up() {
+            server.disconnect(Ending::Break, &mut self.random, &mut self.history);
+            target.disconnected(LinkEnd::HungUp("closed"), turn);
+            server.down_until = now + 20;
+        }
         if relay.errand.is_none() && relay.watchers[index].due.is_some_and(|due| due <= now) {
             self.history.note(format_args!("the relay hears of {:?} on target {index}", self.demand[index]));
             relay.hear(index, &self.demand[index], turn.now);
@@ -232,7 +237,7 @@ impl World {
         let target = &mut relay.engine.targets_mut()[index];
         if target.flushed(false, turn.now).is_err() {
             server.disconnect(Ending::Break, &mut self.random, &mut self.history);
-            target.disconnected(None, turn);
+            target.disconnected(LinkEnd::Outage, turn);
         }
         has_more
     }
@@ -266,7 +271,7 @@ impl World {
         if self.targets[index].is_connected() {
             self.targets[index].disconnect(Ending::Break, &mut self.random, &mut self.history);
             if let Some((relay, turn)) = self.awake_relay() {
-                relay.engine.targets_mut()[index].disconnected(None, turn);
+                relay.engine.targets_mut()[index].disconnected(LinkEnd::HungUp("cut"), turn);
             }
         }
     }

@@ -92,4 +92,8 @@ impl Connector for Mqtt {
     fn sink(&self, dial: Dial, _: Writing) -> BoxFuture<'static, Linked<Box<dyn Sink>>> {
         sink::open(dial).boxed()
     }
+
+    fn kept(&self, dial: Dial, _: Reading, removes: bool) -> BoxFuture<'static, Linked<Option<String>>> {
+        source::kept(dial, removes).boxed()
+    }
 }

@@ -68,11 +68,15 @@ pub(super) fn decode(input: &mut BytesMut) -> Linked<Option<Incoming>> {
 
 fn disconnected(reason: u8) -> LinkError {
     use DisconnectReasonCode::{
-        MalformedPacket, PacketTooLarge, PayloadFormatInvalid, ProtocolError, TopicNameInvalid,
+        ImplementationSpecificError, MalformedPacket, NotAuthorized, PacketTooLarge, PayloadFormatInvalid,
+        ProtocolError, TopicNameInvalid, UnspecifiedError,
     };
     match DisconnectReasonCode::try_from(reason) {
         Ok(code @ (PacketTooLarge | TopicNameInvalid | PayloadFormatInvalid | MalformedPacket | ProtocolError)) => {
             LinkError::Poisoned(format!("the broker disconnected: {code:?}"))
+        }
+        Ok(code @ (NotAuthorized | UnspecifiedError | ImplementationSpecificError)) => {
+            LinkError::Closed(format!("the broker disconnected: {code:?}"))
         }
         Ok(code) => LinkError::Down(format!("the broker disconnected: {code:?}")),
         Err(_) => LinkError::Down(format!("the broker disconnected with reason {reason:#04X}")),

@@ -273,7 +273,7 @@ fn read_answer(reason: u8) -> Answer {
         0x90 => Refusal::InvalidName,
         0x95 => Refusal::Permanent(said("too large")),
         0x99 => Refusal::Permanent(said("payload format invalid")),
-        0x97 => Refusal::Temporary(said("quota exceeded")),
+        0x97 => Refusal::Full(said("quota exceeded")),
         _ => Refusal::Temporary(said("unspecified error")),
     })
 }

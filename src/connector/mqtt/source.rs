@@ -4,18 +4,22 @@
 //! topic of any message that it delivers, that gives back the filter, even one that an earlier run left behind.
 
 use std::collections::VecDeque;
-use std::task::Context;
+use std::task::{Context, Poll};
+use std::time::Duration;
 
 use foldhash::HashMap;
+use futures::FutureExt;
+use futures::future::BoxFuture;
 use rumqttc::mqttbytes::QoS;
 use rumqttc::mqttbytes::v5::{Packet, SubscribeReasonCode};
 
 use super::packets::{Incoming, Publish, decode};
 use super::session::Session;
-use super::{PROBE_FILTER, QUEUE, write_filter};
+use super::{Mqtt, PROBE_FILTER, QUEUE, write_filter};
 use crate::connector::endpoint::Purpose;
 use crate::connector::own_subscriptions::OwnSubscriptions;
-use crate::connector::{Dial, Link, Linked, Reading, Source};
+use crate::connector::transport::in_time;
+use crate::connector::{Dial, Link, LinkError, Linked, Reading, Source};
 use crate::demand::{Step, Tag};
 use crate::engine::{Numbering, Replay, SourceCapabilities, SourceEvent, SourcePort};
 use crate::topic::{Action, Filter, Message};
@@ -37,15 +41,28 @@ fn tag(filter: &Filter) -> Tag {
     1 + wild + if filter.is_open() { (filter.depth() as Tag) << TAGGED_LEVELS } else { 0 }
 }
 
+/// Retained by Mosquitto at QoS 2, so it comes with a packet identifier. No filter has this tag.
+const WITNESS: (&str, Tag) = ("$SYS/broker/version", (1 << 28) - 1);
+
+/// MQTT sends a message again only on a new connection, so a rewind makes one.
+enum Rewind {
+    /// The broker closes the old one once it has read every acknowledgement.
+    Leaving,
+    Connecting(BoxFuture<'static, Linked<Session>>),
+}
+
 /// What an answer from the broker means.
 enum Awaited {
     Subscription { request: u64, filter: String },
     Request(u64),
     Probe(u64),
+    Nothing,
 }
 
 struct MqttSource {
+    dial: Dial,
     session: Session,
+    rewind: Option<Rewind>,
     own: OwnSubscriptions,
     tags_allowed: bool,
     is_downgraded: bool,
@@ -66,7 +83,9 @@ pub(super) async fn open(dial: Dial, reading: Reading) -> Linked<Box<dyn Source>
         own: OwnSubscriptions::new(session.peer, name, !dial.identity.mark.is_empty()),
         tags_allowed: session.granted(|granted| granted.subscription_identifiers_available) != Some(0),
         is_downgraded: false,
+        dial,
         session,
+        rewind: None,
         awaited: HashMap::default(),
         last_packet_id: 0,
         fetches: HashMap::default(),
@@ -100,6 +119,9 @@ impl MqttSource {
         let Publish { topic, payload, retain, packet_id, tag, meta, .. } = publish;
         self.unacknowledged.extend(packet_id.map(|id| (self.received, id)));
         self.received += 1;
+        if tag == WITNESS.1 {
+            return SourceEvent::Witness(packet_id.map_or(0, u64::from));
+        }
         let action = match (retain, payload.is_empty()) {
             (false, _) => Action::Event,
             (true, false) => Action::Set,
@@ -110,6 +132,18 @@ impl MqttSource {
         SourceEvent::Message { name: topic, tag, number: packet_id.map_or(0, u64::from), message }
     }
 
+    fn read_packets(&mut self, cx: &mut Context<'_>, events: &mut Vec<SourceEvent>) -> Linked<bool> {
+        let more = self.session.wire.fill(cx)?;
+        while let Some(packet) = decode(&mut self.session.wire.input)? {
+            match packet {
+                Incoming::Publish(publish) if self.rewind.is_some() && publish.packet_id.is_some() => {}
+                Incoming::Publish(publish) => events.push(self.message(publish)),
+                other => events.extend(other.other().and_then(|packet| self.answer(packet))),
+            }
+        }
+        Ok(more)
+    }
+
     fn answer(&mut self, packet: Packet) -> Option<SourceEvent> {
         self.session.wire.keep_alive.answered();
         let (packet_id, code) = match packet {
@@ -118,6 +152,7 @@ impl MqttSource {
             _ => return None,
         };
         Some(match (self.awaited.remove(&packet_id)?, code) {
+            (Awaited::Nothing, _) => return None,
             (Awaited::Probe(number), _) => SourceEvent::Probed(number),
             (Awaited::Subscription { request, .. }, Some(SubscribeReasonCode::Success(qos))) => {
                 self.is_downgraded |= qos == QoS::AtMostOnce;
@@ -134,15 +169,37 @@ impl MqttSource {
     }
 }
 
+/// MQTT cannot ask about a session without making one, so one that is new is removed again.
+pub(super) async fn kept(dial: Dial, removes: bool) -> Linked<Option<String>> {
+    let name = dial.name(Purpose::Source);
+    // Only a clean start removes a session at once. Its own then ends with the connection.
+    let mut session = Session::open(&dial, name.clone(), true).await?;
+    let exists = session.resumed;
+    if removes || !exists {
+        session = Session::open(&dial, name.clone(), false).await?;
+    }
+    session.disconnect(false);
+    while in_time(&dial, session.wire.receive(decode)).await?.is_ok() {}
+    Ok(exists.then(|| format!("the session `{name}`")))
+}
+
+async fn resume(dial: Dial) -> Linked<Session> {
+    let session = Session::open(&dial, dial.name(Purpose::Source), true).await?;
+    if session.resumed { Ok(session) } else { Err(LinkError::Down("the broker has lost the session".into())) }
+}
+
 impl Link for MqttSource {
     fn flush(&mut self, cx: &mut Context<'_>, listening: bool) -> Linked<bool> {
+        if matches!(self.rewind, Some(Rewind::Connecting(_))) {
+            return Ok(false);
+        }
         self.session.wire.heartbeat(cx, listening)?;
         self.session.wire.flush(cx)
     }
 
     fn close(&mut self, forget: bool) {
         for (text, _) in std::mem::take(&mut self.fetches).into_iter().filter(|(_, stays)| !stays) {
-            self.unsubscribe(Awaited::Probe(u64::MAX), Some(text));
+            self.unsubscribe(Awaited::Nothing, Some(text));
         }
         self.session.disconnect(forget);
     }
@@ -150,14 +207,24 @@ impl Link for MqttSource {
 
 impl Source for MqttSource {
     fn read(&mut self, cx: &mut Context<'_>, events: &mut Vec<SourceEvent>) -> Linked<bool> {
-        let more = self.session.wire.fill(cx)?;
-        while let Some(packet) = decode(&mut self.session.wire.input)? {
-            match packet {
-                Incoming::Publish(publish) => events.push(self.message(publish)),
-                other => events.extend(other.other().and_then(|packet| self.answer(packet))),
-            }
+        if let Some(Rewind::Connecting(attempt)) = &mut self.rewind {
+            let Poll::Ready(session) = attempt.poll_unpin(cx) else { return Ok(false) };
+            self.session = session?;
+            self.rewind = None;
         }
-        Ok(more)
+        match self.read_packets(cx, events) {
+            Err(LinkError::Closed(_)) if self.rewind.is_some() => {
+                self.rewind = Some(Rewind::Connecting(resume(self.dial.clone()).boxed()));
+                Ok(true)
+            }
+            outcome => outcome,
+        }
+    }
+
+    fn shortened_expiry(&self) -> Option<Duration> {
+        let granted = self.session.granted(|granted| granted.session_expiry_interval)?;
+        (u64::from(granted) < Mqtt::of(&self.dial.endpoint).session_expiry.as_secs())
+            .then(|| Duration::from_secs(granted.into()))
     }
 
     fn is_downgraded(&self) -> bool {
@@ -214,6 +281,26 @@ impl SourcePort for MqttSource {
         while let Some((_, packet_id)) = self.unacknowledged.pop_front_if(|(position, _)| *position < count) {
             self.session.acknowledge(packet_id);
         }
+    }
+
+    fn witness(&mut self) {
+        let (topic, tag) = WITNESS;
+        if self.tags_allowed && !self.own.has(topic) {
+            let packet_id = self.await_answer(Awaited::Nothing);
+            self.session.subscribe(packet_id, topic.into(), Some(tag as usize));
+            self.unsubscribe(Awaited::Nothing, Some(topic.into()));
+        }
+    }
+
+    fn rewind(&mut self, count: u64) {
+        self.unacknowledged.clear();
+        self.received = count;
+        self.session.disconnect(false);
+        self.rewind = Some(Rewind::Leaving);
+    }
+
+    fn is_rewinding(&self) -> bool {
+        self.rewind.is_some()
     }
 
     fn abandon(&mut self, first: u16, count: u16) {

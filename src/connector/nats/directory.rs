@@ -1,86 +1,138 @@
-//! Which subjects belong to a stream. Nothing may be published until that is known, since a message for a stream that
-//! has no leader would vanish unnoticed.
+//! Finds out whether a stream could take the sink's messages, and which subjects are known to belong to one.
+//!
+//! Nothing may be published until JetStream has listed its streams, since a message for one that has no leader looks
+//! like a message that nobody listens to. Streams that no list shows give themselves away by their acknowledgements.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
 
 use super::session::{Session, api_error};
-use super::{read_filter, write_filter};
-use crate::connector::Dial;
-use crate::connector::endpoint::Streams;
+use super::streams::{Description, StreamId};
+use super::write_filter;
+use crate::connector::{Dial, Watcher};
 use crate::topic::{Filter, Index};
 
 const LIST: &str = "$JS.API.STREAM.LIST";
 const NAMES: &str = "$JS.API.STREAM.NAMES";
 const INFO: &str = "$JS.API.INFO";
+const STATZ: &str = "$SYS.REQ.ACCOUNT.PING.STATZ";
 /// JetStream's errors for an account, or a server, that has it switched off.
 const NOT_ENABLED: [u64; 2] = [10039, 10076];
+const NOT_FOUND: u64 = 10059;
 /// A cluster that has just lost its leader lists nothing for seconds. After this long, an earlier list serves.
 const PATIENCE: Duration = Duration::from_millis(500);
 /// No election is silent for so long. The requests then only reach some subscriber to `>`.
 const SILENCE: Duration = Duration::from_secs(15);
+/// How often a server without JetStream is asked whether it has gained a leaf link.
+const LEAF_CHECK: Duration = Duration::from_secs(10);
+/// How often one stream is asked about, at most.
+const ASK_PAUSE: Duration = Duration::from_secs(2);
 
-pub(super) struct Directory {
-    dial: Dial,
-    /// Every subject that the sink could publish to.
-    image: Vec<Filter>,
-    streams: Option<Index<()>>,
-    may_list: bool,
-    /// This server has JetStream, or another of its cluster has answered.
-    has_jetstream: bool,
-    /// When JetStream last answered anything, or else when the link was made.
-    heard: Instant,
-    is_overdue: bool,
-    listing: Streams,
-    /// The streams that have no leader, so that the list omits their subjects, and that no earlier list has.
+/// Whether there is a leaf link, beyond which anything could be.
+#[derive(Clone, Copy, PartialEq)]
+enum Leaves {
+    Asked,
+    None,
+    Some,
+    /// The user may not ask, or nobody answers.
+    Unknown,
+}
+
+#[derive(Default)]
+struct Listing {
+    streams: BTreeMap<String, Description>,
+    /// The streams that have no leader, so that the list omits their subjects.
     missing: BTreeSet<String>,
     /// How many questions are open about whether any of those matters.
     questions: usize,
 }
 
+pub(super) struct Directory {
+    dial: Dial,
+    /// Every subject that the sink could publish to.
+    image: Vec<Filter>,
+    captured: Index<StreamId>,
+    is_listed: bool,
+    may_list: bool,
+    /// This server has JetStream, or another has answered.
+    has_jetstream: bool,
+    leaves: Leaves,
+    leaves_asked: Instant,
+    /// When JetStream last answered anything, or else when the link was made.
+    heard: Instant,
+    is_overdue: bool,
+    listing: Listing,
+    /// The streams that have been asked about, each with the time. The answer comes under its position.
+    asked: Vec<(StreamId, Instant)>,
+}
+
 impl Directory {
     pub fn open(dial: Dial, image: Vec<Filter>, session: &mut Session) -> Self {
-        let may_list = session.info.jetstream || !session.info.cluster.is_empty();
-        let (listing, missing) = Default::default();
-        let (streams, heard) = ((!may_list).then(Index::default), Instant::now());
+        let (may_list, now) = (session.info.jetstream || !session.info.cluster.is_empty(), Instant::now());
+        let captured = dial.streams.lock().index();
         let mut directory = Self {
             dial,
             image,
-            streams,
+            captured,
+            is_listed: !may_list,
             may_list,
             has_jetstream: session.info.jetstream,
-            heard,
+            leaves: Leaves::Asked,
+            leaves_asked: now,
+            heard: now,
             is_overdue: false,
-            listing,
-            missing,
-            questions: 0,
+            listing: Listing::default(),
+            asked: Vec::new(),
         };
         if may_list {
             // Even an account without JetStream gets an answer to this, and no leaderless stream delays it.
             session.publish(INFO.as_bytes(), Some("INFO"), b"", b"");
         }
-        directory.refresh(session);
+        directory.list(session);
+        ask(session, STATZ, &session.info.own_servers());
         directory
     }
 
     pub fn is_known(&self) -> bool {
-        self.streams.is_some()
+        self.is_listed && self.leaves != Leaves::Asked
     }
 
     pub fn trouble(&self) -> Option<&'static str> {
-        (self.is_overdue && !self.is_known())
+        (self.is_overdue && !self.is_listed)
             .then_some("JetStream cannot say which subjects belong to a stream; it, or one of them, has no leader")
     }
 
-    pub fn is_stored(&self, path: &str) -> bool {
-        self.streams.as_ref().is_some_and(|streams| !streams.is_empty() && streams.matching(path).next().is_some())
+    /// False only where no stream can be reached.
+    pub fn may_have_streams(&self) -> bool {
+        self.has_jetstream || self.leaves != Leaves::None || !self.captured.is_empty()
     }
 
-    pub fn refresh(&mut self, session: &mut Session) {
+    pub fn stream_of<'a>(&'a self, path: &'a str) -> Option<&'a StreamId> {
+        if self.captured.is_empty() { None } else { self.captured.matching(path).next().map(|(_, id)| id) }
+    }
+
+    /// What the configuration of the path's stream says, if that is known.
+    pub fn describe<T>(&self, path: &str, read: impl FnOnce(&Description) -> T) -> Option<T> {
+        let id = self.stream_of(path)?;
+        self.dial.streams.lock().description(id).map(read)
+    }
+
+    fn list(&mut self, session: &mut Session) {
         if self.may_list {
             ask(session, LIST, &json!({"offset": 0}));
+        }
+    }
+
+    /// Call this at each heartbeat.
+    pub fn refresh(&mut self, session: &mut Session) {
+        if !self.is_listed || self.is_overdue {
+            self.list(session);
+        }
+        if !self.may_have_streams() && self.leaves_asked.elapsed() >= LEAF_CHECK {
+            self.leaves_asked = Instant::now();
+            ask(session, STATZ, &session.info.own_servers());
         }
     }
 
@@ -89,102 +141,182 @@ impl Directory {
         if self.is_known() || self.heard.elapsed() < PATIENCE {
             return;
         }
-        if !self.has_jetstream
-            || self.heard.elapsed() > SILENCE
-            || (self.missing.is_empty() && self.dial.streams.lock().is_some())
-        {
-            self.fall_back();
+        if self.leaves == Leaves::Asked {
+            self.leaves = Leaves::Unknown;
+        }
+        if !self.has_jetstream || self.heard.elapsed() > SILENCE || self.has_earlier_list() {
+            self.is_listed = true;
+        }
+        self.is_overdue |= !self.is_listed;
+    }
+
+    fn has_earlier_list(&self) -> bool {
+        self.unknown_missing().is_empty() && self.dial.streams.lock().is_listed
+    }
+
+    /// The streams without a leader whose subjects no earlier list has.
+    fn unknown_missing(&self) -> Vec<&String> {
+        let (streams, id) =
+            (self.dial.streams.lock(), |name: &String| StreamId { domain: String::new(), name: name.clone() });
+        self.listing.missing.iter().filter(|name| streams.description(&id(name)).is_none()).collect()
+    }
+
+    /// A stream has answered for a message on `path`, which was not known to be its.
+    pub fn note_answer(&mut self, id: StreamId, path: Option<&str>, session: &mut Session) {
+        if let Some(path) = path.filter(|path| self.dial.streams.lock().note_acknowledged(&id, path)) {
+            *self.captured.entry(&Filter::exact(path).into()) = id.clone();
+        }
+        self.ask_about(id, session);
+    }
+
+    /// The stream of `path` has not answered. Returns its name, unless it is sure to be gone.
+    pub fn note_silence(&mut self, path: &str, session: &mut Session) -> Option<String> {
+        let id = self.stream_of(path)?.clone();
+        // A lone server's streams are there for as long as it is.
+        let is_alone = session.info.jetstream && session.info.cluster.is_empty() && self.leaves != Leaves::Some;
+        if is_alone && id.domain.is_empty() {
+            self.dial.streams.lock().forget(&id);
+            self.reindex();
+            return None;
+        }
+        self.ask_about(id.clone(), session);
+        Some(id.name)
+    }
+
+    pub fn ask_about(&mut self, id: StreamId, session: &mut Session) {
+        let at = self.asked.iter().position(|(other, _)| *other == id);
+        let is_token = |text: &str| !text.contains(|c: char| c.is_whitespace() || c.is_control() || ".*>".contains(c));
+        let is_valid = is_token(&id.name) && is_token(&id.domain) && id.name.len() + id.domain.len() < 512;
+        if !is_valid || at.map_or(self.asked.len() >= 1024, |at| self.asked[at].1.elapsed() < ASK_PAUSE) {
+            return;
+        }
+        let at = at.unwrap_or(self.asked.len());
+        self.asked.splice(at..self.asked.len().min(at + 1), [(id.clone(), Instant::now())]);
+        if id.domain.is_empty() && self.may_list {
+            self.list(session);
         } else {
-            self.is_overdue = true;
+            session.publish(info_subject(&id).as_bytes(), Some(&format!("stream{at}")), b"", b"");
         }
     }
 
     /// The server has refused a publish to `subject`. Returns whether that was one of these requests.
-    pub fn denied(&mut self, subject: &str, session: &Session) -> bool {
-        if subject == LIST || subject.starts_with(&session.inbox) {
-            self.streams = Some(Index::default());
-            self.may_list = false;
-        } else if subject == NAMES {
-            self.conclude(self.listing.clone());
+    pub fn denied(&mut self, subject: &str) -> bool {
+        match subject {
+            LIST => {
+                self.may_list = false;
+                self.is_listed = true;
+            }
+            NAMES => self.conclude(),
+            STATZ => self.leaves = Leaves::Unknown,
+            INFO => {}
+            _ => return self.asked.iter().any(|(id, _)| info_subject(id) == subject),
         }
-        [LIST, NAMES, INFO].contains(&subject) || subject.starts_with(&session.inbox)
+        true
     }
 
     /// Takes the reply that came under `token`. One that says that nobody listens has no `body`.
     pub fn read(&mut self, token: &str, body: &Value, session: &mut Session) {
+        if token == "STATZ" {
+            return self.read_statz(body);
+        }
         let code = api_error(body).map(|(code, _)| code);
+        if let Some(at) = token.strip_prefix("stream") {
+            return self.read_description(at.parse().unwrap_or(usize::MAX), code, &body["config"]);
+        }
         // An ordinary subscriber may answer what looks like a request.
         if body.get("type").is_some() {
             self.heard = Instant::now();
             self.has_jetstream = true;
         }
         match (token, code) {
-            (_, Some(code)) if NOT_ENABLED.contains(&code) => self.conclude(Streams::new()),
-            (_, Some(_)) if self.missing.is_empty() && self.dial.streams.lock().is_some() => self.fall_back(),
-            (_, Some(_)) => self.is_overdue = true,
-            ("LIST", None) if body.get("total").is_none() => self.fall_back(),
+            (_, Some(code)) if NOT_ENABLED.contains(&code) => {
+                self.may_list = false;
+                self.is_listed = true;
+            }
+            (_, Some(_)) => {
+                self.is_listed |= self.has_earlier_list();
+                self.is_overdue = true;
+            }
+            ("LIST", None) if body.get("total").is_none() => self.is_listed = true,
             ("LIST", None) => self.read_page(body, session),
-            ("NAMES", None) if self.questions > 0 => {
-                let matters = texts(&body["streams"]).any(|name| self.missing.contains(&name));
-                self.questions = if matters { 0 } else { self.questions - 1 };
+            ("NAMES", None) if self.listing.questions > 0 => {
+                let matters = texts(&body["streams"]).any(|name| self.unknown_missing().contains(&&name));
+                self.listing.questions = if matters { 0 } else { self.listing.questions - 1 };
                 if matters {
-                    self.streams = None;
+                    self.is_listed = false;
                     self.is_overdue = true;
-                } else if self.questions == 0 {
-                    self.conclude(self.listing.clone());
+                } else if self.listing.questions == 0 {
+                    self.conclude();
                 }
             }
             _ => {}
         }
     }
 
+    fn read_statz(&mut self, body: &Value) {
+        self.has_jetstream |= body["server"]["jetstream"] == true;
+        // The relay's own leaf link leads nowhere.
+        let own = u64::from(matches!(self.dial.endpoint.watcher, Some(Watcher::NatsLeaf(_))));
+        let accounts = body["data"].get("account_statz");
+        self.leaves = match (accounts.map(|accounts| accounts[0]["leafnodes"].as_u64().unwrap_or(0)), self.leaves) {
+            (Some(count), _) if count > own => Leaves::Some,
+            (Some(_), Leaves::Asked | Leaves::Unknown) => Leaves::None,
+            (None, Leaves::Asked) => Leaves::Unknown,
+            (_, known) => known,
+        };
+    }
+
+    fn read_description(&mut self, at: usize, code: Option<u64>, config: &Value) {
+        let Some((id, _)) = self.asked.get(at) else { return };
+        if code == Some(NOT_FOUND) {
+            self.dial.streams.lock().note_not_found(id);
+        } else if config.is_object() {
+            self.dial.streams.lock().describe(id, Description::of(config), &self.image);
+        }
+        self.reindex();
+    }
+
     fn read_page(&mut self, page: &Value, session: &mut Session) {
         let offset = page["offset"].as_u64().unwrap_or(0);
         if offset == 0 {
-            self.listing = Default::default();
-            self.missing = Default::default();
-            self.questions = Default::default();
+            self.listing = Listing::default();
         }
         let streams = page["streams"].as_array().map_or(&[][..], Vec::as_slice);
         for config in streams.iter().map(|stream| &stream["config"]) {
-            let subjects = texts(&config["subjects"]).filter(|_| config["no_ack"] != true).collect();
-            self.listing.insert(config["name"].as_str().unwrap_or_default().into(), subjects);
+            self.listing.streams.insert(config["name"].as_str().unwrap_or_default().into(), Description::of(config));
         }
-        for name in texts(&page["missing"]) {
-            match self.dial.streams.lock().as_ref().and_then(|earlier| earlier.get(&name)) {
-                Some(subjects) => _ = self.listing.insert(name, subjects.clone()),
-                None => _ = self.missing.insert(name),
-            }
-        }
+        self.listing.missing.extend(texts(&page["missing"]));
         let listed = offset + streams.len() as u64;
         if !streams.is_empty() && Some(listed) < page["total"].as_u64() {
-            ask(session, LIST, &json!({"offset": listed}));
-        } else if self.missing.is_empty() {
-            self.conclude(self.listing.clone());
-        } else {
-            let subjects =
-                self.image.iter().flat_map(Filter::split_open_end).filter_map(|filter| write_filter(&filter));
-            self.questions = subjects.map(|subject| ask(session, NAMES, &json!({"subject": subject}))).count();
-            if self.questions == 0 {
-                self.conclude(self.listing.clone());
+            return ask(session, LIST, &json!({"offset": listed}));
+        }
+        if !self.unknown_missing().is_empty() {
+            for subject in self.image.iter().flat_map(Filter::split_open_end).filter_map(|all| write_filter(&all)) {
+                ask(session, NAMES, &json!({"subject": subject}));
+                self.listing.questions += 1;
             }
         }
-    }
-
-    /// Goes by the last list, or else by none.
-    fn fall_back(&mut self) {
-        let mut index = Index::default();
-        for subject in self.dial.streams.lock().iter().flat_map(Streams::values).flatten() {
-            index.entry(&read_filter(subject).into());
+        if self.listing.questions == 0 {
+            self.conclude();
         }
-        self.streams = Some(index);
     }
 
-    fn conclude(&mut self, listing: Streams) {
-        *self.dial.streams.lock() = Some(listing);
-        self.missing.clear();
-        self.fall_back();
+    fn conclude(&mut self) {
+        let Listing { streams, missing, .. } = std::mem::take(&mut self.listing);
+        self.dial.streams.lock().list(streams, &missing, &self.image);
+        self.is_listed = true;
+        self.is_overdue = false;
+        self.reindex();
     }
+
+    fn reindex(&mut self) {
+        self.captured = self.dial.streams.lock().index();
+    }
+}
+
+fn info_subject(StreamId { domain, name }: &StreamId) -> String {
+    let dot = if domain.is_empty() { "" } else { "." };
+    format!("$JS{dot}{domain}.API.STREAM.INFO.{name}")
 }
 
 /// The reply comes under the last word of the subject.

@@ -3,6 +3,8 @@
 use bytes::{Buf, Bytes, BytesMut};
 use percent_encoding::{AsciiSet, CONTROLS, percent_encode};
 
+use super::headers::{ID_HEADER, STORED_HEADER};
+use super::stream::Position;
 use crate::connector::wire::MAX_FRAME_BYTES;
 use crate::connector::{LinkError, Linked};
 use crate::topic::{Meta, VIA_HEADER};
@@ -104,7 +106,20 @@ impl Delivery {
         let headers = block.lines().skip(1).filter_map(|line| line.split_once(':'));
         // A publisher's conditions on its own stream would only make another stream refuse the copy.
         let headers = headers.filter(|(name, _)| !name.starts_with("Nats-Expected-"));
-        Meta::from_headers(headers.map(|(name, value)| (name.into(), value.trim_start_matches(' ').into())))
+        let mut meta =
+            Meta::from_headers(headers.map(|(name, value)| (name.into(), value.trim_start_matches(' ').into())));
+        if meta.headers.iter().any(|(name, _)| name == ID_HEADER)
+            && let Some(position) = Position::of(self)
+        {
+            meta.headers.retain(|(name, _)| name != STORED_HEADER);
+            meta.headers.push((STORED_HEADER.into(), position.stored_at_nanos.to_string()));
+        }
+        meta
+    }
+
+    /// As the server counts it against a pull's limit.
+    pub fn size(&self) -> u64 {
+        (self.subject.len() + self.reply.len() + self.headers.len() + self.payload.len()) as u64
     }
 }
 

@@ -36,8 +36,7 @@ fn code(reply: &Value) -> Option<u64> {
 
 impl KeyValue {
     pub async fn open(dial: &Dial, bucket: &str, key: &str) -> Linked<Self> {
-        let mut session = Session::open(dial, &dial.name(Purpose::Watch)).await?;
-        session.listen_for_replies();
+        let session = Session::open_for_requests(dial, &dial.name(Purpose::Watch)).await?;
         let mut store = Self { session, bucket: bucket.into(), subject: format!("$KV.{bucket}.{key}") };
         in_time(dial, store.require_bucket(dial.endpoint.heartbeat / 2)).await??;
         Ok(store)

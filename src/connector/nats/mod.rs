@@ -1,18 +1,24 @@
 //! NATS. Client libraries cannot open a leaf link, so one small protocol reader serves the leaf and the client links.
 
+mod awaited;
+pub(super) mod connz;
 mod directory;
 mod frames;
+mod headers;
 mod kv;
+pub(super) mod leaf;
+mod pull;
 mod session;
 mod sink;
 mod source;
 mod stream;
 mod stream_source;
+mod streams;
 mod values;
-pub(super) mod watch;
 
 pub use frames::fuzz_frames;
 pub use kv::KeyValue;
+pub use streams::Streams;
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -49,10 +55,27 @@ fn write_filter(filter: &Filter) -> Option<String> {
     Some(subject)
 }
 
+/// Whether subjects can start with this.
+pub fn is_prefix(text: &str) -> bool {
+    let is_literal = |level: &str| {
+        !level.is_empty() && !level.contains(|c: char| c.is_whitespace() || c.is_control() || "*>".contains(c))
+    };
+    text.len() <= 255 && text.split('.').all(is_literal)
+}
+
 pub(super) const PROFILE: Profile = Profile {
     name: "NATS",
     schemes: &[Scheme { name: "nats", port: 4222, tls: false }, Scheme { name: "nats+tls", port: 4222, tls: true }],
-    keys: &["token", "credentialsFile", "sessionExpiryMs", "leafUrl", "pollIntervalMs", "sourceStream", "cluster"],
+    keys: &[
+        "token",
+        "credentialsFile",
+        "inboxPrefix",
+        "sessionExpiryMs",
+        "leafUrl",
+        "pollIntervalMs",
+        "sourceStream",
+        "cluster",
+    ],
     headers: true,
     retains: false,
     topic_properties: false,
@@ -64,13 +87,14 @@ pub(super) const PROFILE: Profile = Profile {
 pub struct Nats {
     pub token: Option<Secret>,
     pub credentials_file: Option<PathBuf>,
+    pub inbox_prefix: Option<String>,
     /// How long a stream keeps the consumer.
     pub session_expiry: Duration,
 }
 
 impl Default for Nats {
     fn default() -> Self {
-        Self { token: None, credentials_file: None, session_expiry: SESSION_EXPIRY }
+        Self { token: None, credentials_file: None, inbox_prefix: None, session_expiry: SESSION_EXPIRY }
     }
 }
 
@@ -96,5 +120,9 @@ impl Connector for Nats {
 
     fn sink(&self, dial: Dial, writing: Writing) -> BoxFuture<'static, Linked<Box<dyn Sink>>> {
         sink::open(dial, writing).boxed()
+    }
+
+    fn kept(&self, dial: Dial, reading: Reading, removes: bool) -> BoxFuture<'static, Linked<Option<String>>> {
+        stream::kept(dial, reading, removes).boxed()
     }
 }

@@ -6,8 +6,8 @@ use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::Nats;
 use super::frames::{Delivery, Frame, decode};
+use super::{Nats, is_prefix};
 use crate::connector::transport;
 use crate::connector::wire::Wire;
 use crate::connector::{Dial, LinkError, Linked};
@@ -24,15 +24,33 @@ pub(super) struct Info {
     pub headers: bool,
     pub jetstream: bool,
     pub cluster: String,
+    pub server_name: String,
+    pub domain: String,
     tls_required: bool,
     nonce: String,
     leafnode_urls: Option<Value>,
 }
 
+impl Info {
+    /// A server that is only a leaf calls itself a cluster of its own name.
+    pub fn is_clustered(&self) -> bool {
+        !self.cluster.is_empty() && self.cluster != self.server_name
+    }
+
+    /// A request to all servers that only this one and its cluster answer. Older ones take the name for part of theirs.
+    pub fn own_servers(&self) -> Value {
+        if self.is_clustered() {
+            json!({"cluster": self.cluster, "exact_match": true})
+        } else {
+            json!({"server_name": self.server_name, "exact_match": true})
+        }
+    }
+}
+
 pub(super) struct Session {
     pub wire: Wire,
     pub info: Info,
-    /// Replies come to subjects that start with this, once `listen_for_replies` has been called.
+    /// Replies come to subjects that start with this, once it listens for them.
     pub inbox: String,
     requests: u64,
 }
@@ -88,14 +106,26 @@ impl Session {
         }
         wire.put(&[b"CONNECT ", login.to_string().as_bytes(), b"\r\n", PING]);
         wire.ping = PING.into();
-        Ok(Self { wire, info, inbox: format!("_INBOX.{:016x}.", fastrand::u64(..)), requests: 0 })
+        Ok(Self { wire, info, inbox: String::new(), requests: 0 })
     }
 
     pub async fn open(dial: &Dial, name: &str) -> Linked<Self> {
         let mut session = Self::greet(dial, name, false).await?;
+        // An account's own limits follow the answer to the first ping.
+        session.wire.put(&[PING]);
+        for _ in 0..2 {
+            session.pong().await?.map_or(Ok(()), |text| Err(fatal(&text)))?;
+        }
+        Ok(session)
+    }
+
+    /// Waits for the answer to a ping. Returns the denial of a right, if one came before it.
+    async fn pong(&mut self) -> Linked<Option<String>> {
+        let mut denial = None;
         loop {
-            match session.next().await? {
-                Frame::Pong => return Ok(session),
+            match self.next().await? {
+                Frame::Pong => return Ok(denial),
+                Frame::Error(text) if denied_subject(&text).is_some() => denial = Some(text),
                 Frame::Error(text) => return Err(fatal(&text)),
                 _ => {}
             }
@@ -104,25 +134,50 @@ impl Session {
 
     pub async fn next(&mut self) -> Linked<Frame> {
         let frame = self.wire.receive(decode).await?;
-        self.answer_pings(&frame);
+        self.keep_up(&frame);
         Ok(frame)
     }
 
     /// The next frame that has been read already.
     pub fn buffered(&mut self) -> Linked<Option<Frame>> {
-        Ok(decode(&mut self.wire.input)?.inspect(|frame| self.answer_pings(frame)))
+        Ok(decode(&mut self.wire.input)?.inspect(|frame| self.keep_up(frame)))
     }
 
-    fn answer_pings(&mut self, frame: &Frame) {
+    fn keep_up(&mut self, frame: &Frame) {
         match frame {
             Frame::Ping => self.wire.put(&[b"PONG\r\n"]),
             Frame::Pong => self.wire.keep_alive.answered(),
+            Frame::Info(json) => {
+                let limit = serde_json::from_slice::<Info>(json).ok().map(|info| info.max_payload);
+                self.info.max_payload = limit.filter(|limit| *limit > 0).unwrap_or(self.info.max_payload);
+            }
             _ => {}
         }
     }
 
-    pub fn listen_for_replies(&mut self) {
-        self.wire.put(&[b"SUB ", self.inbox.as_bytes(), b"* inbox\r\n"]);
+    /// Subscribes to an inbox: under the stated prefix, or else the usual one or one that is named after the user.
+    /// Returns whether the server allows any.
+    pub async fn try_to_listen(&mut self, dial: &Dial) -> Linked<bool> {
+        let user = dial.endpoint.principal.iter().filter(|user| dial.endpoint.password.is_some() && is_prefix(user));
+        let usual = user.flat_map(|user| [format!("_INBOX_{user}"), format!("_INBOX.{user}")]);
+        let prefixes = match &Nats::of(&dial.endpoint).inbox_prefix {
+            Some(stated) => vec![stated.clone()],
+            None => std::iter::once("_INBOX".into()).chain(usual).collect(),
+        };
+        for prefix in prefixes {
+            self.inbox = format!("{prefix}.{:016x}.", fastrand::u64(..));
+            self.wire.put(&[b"SUB ", self.inbox.as_bytes(), b"* inbox\r\n", PING]);
+            if self.pong().await?.is_none() {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    /// A client's connection that listens for replies.
+    pub async fn open_for_requests(dial: &Dial, name: &str) -> Linked<Self> {
+        let mut session = Self::open(dial, name).await?;
+        if session.try_to_listen(dial).await? { Ok(session) } else { Err(no_inbox()) }
     }
 
     /// The token that a delivery was requested under, if it is a reply.
@@ -169,6 +224,11 @@ impl Session {
             }
         }
     }
+}
+
+pub(super) fn no_inbox() -> LinkError {
+    let remedy = "this user may not get replies; allow it to subscribe to `_INBOX.>`, or set `inboxPrefix` to a prefix that it has";
+    LinkError::Refused(remedy.into())
 }
 
 /// The number and the description of the error in a JetStream reply.

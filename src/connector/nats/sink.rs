@@ -1,113 +1,185 @@
-//! Publishes from a client connection. A subject that belongs to a stream is confirmed by the stream, and any other by
-//! the reply to a later ping.
+//! Publishes from a client connection. Wherever a stream could take a message, the message asks for its answer. Any
+//! other is confirmed by the reply to a later ping.
 
+use std::borrow::Cow;
+use std::pin::Pin;
 use std::task::Context;
+use std::time::Duration;
 
-use serde_json::Value;
+use futures::FutureExt;
+use serde::Deserialize;
+use tokio::time::{Sleep, sleep};
+use tracing::warn;
 
+use super::awaited::Awaited;
 use super::directory::Directory;
 use super::frames::{Delivery, Frame, header_block};
-use super::session::{NO_METADATA_LEADER, PING, Session, api_error, denied_subject, fatal};
+use super::headers::{Destination, outgoing};
+use super::session::{NO_METADATA_LEADER, PING, Session, denied_subject, fatal, no_inbox};
+use super::streams::StreamId;
 use crate::connector::endpoint::Purpose;
-use crate::connector::receipts::{Answer, Receipts};
+use crate::connector::receipts::Answer;
 use crate::connector::{Dial, Link, Linked, Sink, Writing};
 use crate::engine::{Refusal, SinkEvent, SinkPort};
 use crate::topic::{Address, Message, Meta};
 
-/// JetStream's errors for a message, or its headers, past the stream's size limit.
-const TOO_LARGE: [u64; 2] = [10054, 10097];
-/// A stream stores only the first message with each value of this header.
-const ID_HEADER: &str = "Nats-Msg-Id";
+/// JetStream's errors for want of room: in the account, on the server, in memory, on disk, in the stream's buffer.
+const NO_ROOM: [u64; 5] = [10002, 10023, 10028, 10047, 10167];
+/// Its error from the store, whose text alone says whether the stream is at one of its limits.
+const STORE_FAILED: u64 = 10077;
+/// For a stream that is between leaders or offline, or that is still storing an earlier copy of the message.
+const AWAY: [u64; 5] = [NO_METADATA_LEADER, 10009, 10118, 10194, 10158];
+const NO_ROLLUP: u64 = 10111;
 
 struct NatsSink {
     session: Session,
-    receipts: Receipts,
     mark: String,
-    multiplies: bool,
     /// The header block of a message that has no headers of its own.
     plain_headers: Vec<u8>,
-    directory: Directory,
-    /// Stream messages in flight by ticket, since a denied publish is reported only by its subject.
-    awaited: std::collections::VecDeque<(u64, bytes::Bytes)>,
+    /// `None` for a user who may not get replies.
+    directory: Option<Directory>,
+    awaited: Awaited,
+    /// The oldest unanswered ticket at the last heartbeat.
+    oldest_at_heartbeat: Option<u64>,
+    timer: Pin<Box<Sleep>>,
 }
 
-pub(super) async fn open(dial: Dial, Writing { multiplies, image, .. }: Writing) -> Linked<Box<dyn Sink>> {
+#[derive(Deserialize)]
+struct Acknowledgement<'a> {
+    #[serde(borrow)]
+    stream: Cow<'a, str>,
+    #[serde(rename = "seq")]
+    _sequence: u64,
+    #[serde(default, borrow)]
+    domain: Cow<'a, str>,
+    error: Option<Failure>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Failure {
+    code: u16,
+    err_code: u64,
+    description: String,
+}
+
+pub(super) async fn open(dial: Dial, writing: Writing) -> Linked<Box<dyn Sink>> {
     let mut session = Session::open(&dial, &dial.name(Purpose::Sink)).await?;
-    session.listen_for_replies();
-    let (mark, (receipts, awaited)) = (dial.identity.mark.clone(), Default::default());
-    let (plain_headers, directory) =
-        (header_block(&Meta::default(), &mark), Directory::open(dial, image, &mut session));
-    Ok(Box::new(NatsSink { session, receipts, mark, multiplies, plain_headers, directory, awaited }))
+    let has_inbox = session.try_to_listen(&dial).await?;
+    if !has_inbox && (session.info.jetstream || !dial.streams.lock().is_empty()) {
+        return Err(no_inbox().about("a stream could not confirm what it stores"));
+    }
+    let mark = dial.identity.mark.clone();
+    Ok(Box::new(NatsSink {
+        plain_headers: header_block(&Meta::default(), &mark),
+        directory: has_inbox.then(|| Directory::open(dial, writing.image, &mut session)),
+        awaited: Awaited::new(),
+        oldest_at_heartbeat: None,
+        timer: Box::pin(sleep(Duration::ZERO)),
+        session,
+        mark,
+    }))
 }
 
-/// The messages made from one original then have different ids, and each has the same one whenever it is sent again.
-fn with_own_id(meta: &Meta, address: &Address, payload: &[u8]) -> Meta {
-    let (subject, payload) = (crc32fast::hash(&address.name), crc32fast::hash(payload));
-    let (suffix, mut meta) = (format!("-{subject:08x}{payload:08x}{}", meta.record_number()), meta.clone());
-    for (_, id) in meta.headers.iter_mut().filter(|(name, _)| name == ID_HEADER) {
-        *id += &suffix;
+impl Failure {
+    /// With `can_fit`, the stream's limit in bytes is above the message's size, as far as is known.
+    fn refusal(&self, can_fit: bool) -> Refusal {
+        let reason = format!("the stream said: {}", self.description);
+        match self.err_code {
+            code if NO_ROOM.contains(&code) => Refusal::Full(reason),
+            code if AWAY.contains(&code) => Refusal::Unavailable(reason),
+            STORE_FAILED if !can_fit || self.description.contains("large") => Refusal::Permanent(reason),
+            STORE_FAILED if self.description.starts_with("maximum") => Refusal::Full(reason),
+            STORE_FAILED => Refusal::Unavailable(reason),
+            code if code == NO_ROLLUP || self.code == 400 => Refusal::Permanent(reason),
+            _ => Refusal::Temporary(reason),
+        }
     }
-    meta
 }
 
 impl NatsSink {
     fn read_reply(&mut self, reply: &Delivery) {
-        let body = serde_json::from_slice::<Value>(&reply.payload).unwrap_or_default();
-        match self.session.reply_token(reply).map(|token| (token, token.parse())) {
-            Some((token, Err(_))) => self.directory.read(token, &body, &mut self.session),
-            Some((_, Ok(ticket))) => {
-                let answer = match api_error(&body) {
-                    Some((code, text)) if TOO_LARGE.contains(&code) => {
-                        Answer::Refused(Refusal::Permanent(format!("the stream said: {text}")))
-                    }
-                    Some((NO_METADATA_LEADER, text)) => Answer::Refused(Refusal::Unavailable(text.into())),
-                    Some((_, text)) => Answer::Refused(Refusal::Temporary(format!("the stream said: {text}"))),
-                    None if reply.status().is_some() => {
-                        Answer::Refused(Refusal::Unavailable("the stream does not answer".into()))
-                    }
-                    None if body.get("stream").is_some() => Answer::Taken,
-                    // An ordinary subscriber has answered what looked like a request.
-                    None => return,
-                };
-                self.receipts.answer(ticket, answer);
-            }
-            None => {}
+        let Self { session, directory: Some(directory), awaited, .. } = self else { return };
+        let Some(token) = session.reply_token(reply) else { return };
+        let Ok(ticket) = token.parse() else {
+            return directory.read(token, &serde_json::from_slice(&reply.payload).unwrap_or_default(), session);
+        };
+        let sent = awaited.get(ticket);
+        if reply.headers.starts_with(b"NATS/1.0 503") {
+            let stream = sent.and_then(|sent| directory.note_silence(&sent.path, session));
+            let away = |name| Answer::Refused(Refusal::Unavailable(format!("the stream `{name}` does not answer")));
+            return awaited.answer(ticket, stream.map_or(Answer::Taken, away));
         }
+        // An ordinary subscriber may answer what looks like a request.
+        let Ok(Acknowledgement { stream, domain, error, .. }) = serde_json::from_slice(&reply.payload) else { return };
+        let domain = if domain == session.info.domain { Cow::Borrowed("") } else { domain };
+        let id = || StreamId { domain: domain.to_string(), name: stream.to_string() };
+        let Some(sent) = sent else {
+            if awaited.note_late_answer(ticket) {
+                directory.note_answer(id(), None, session);
+                if let Some(failure) = error {
+                    warn!(
+                        "the stream `{stream}` has refused a message too late to send it again: {}",
+                        failure.description
+                    );
+                }
+            }
+            return;
+        };
+        if directory.stream_of(&sent.path).is_none() {
+            // A refusal names no domain, so whose it is shows only when it takes a message.
+            directory.note_answer(id(), Some(&*sent.path).filter(|_| error.is_none()), session);
+        }
+        let limit = || directory.describe(&sent.path, |stream| stream.max_bytes).flatten();
+        let refusal = error.map(|failure| failure.refusal(limit().is_none_or(|limit| sent.bytes as u64 <= limit)));
+        awaited.answer(ticket, refusal.map_or(Answer::Taken, Answer::Refused));
     }
 
     fn read_frames(&mut self, events: &mut Vec<SinkEvent>) -> Linked<()> {
         while let Some(frame) = self.session.buffered()? {
             match frame {
                 Frame::Pong => {
-                    self.receipts.fence_answered();
-                    self.receipts.report(events);
+                    self.awaited.ping_answered();
+                    self.awaited.receipts.report(events);
                 }
                 Frame::Message(reply) => self.read_reply(&reply),
-                Frame::Error(text) => match denied_subject(&text).ok_or_else(|| fatal(&text))? {
-                    subject if self.directory.denied(&subject, &self.session) => {}
-                    subject => match self
-                        .awaited
-                        .iter()
-                        .position(|(_, name)| *name == subject)
-                        .and_then(|at| self.awaited.remove(at))
-                    {
-                        Some((ticket, _)) => self.receipts.answer(ticket, Answer::Refused(Refusal::Permanent(text))),
-                        None => events.push(SinkEvent::Denied { name: subject.into(), reason: text }),
-                    },
-                },
+                Frame::Error(text) => {
+                    let subject = denied_subject(&text).filter(|subject| !subject.starts_with(&self.session.inbox));
+                    let subject = subject.ok_or_else(|| fatal(&text))?;
+                    if let Some(ticket) = self.awaited.find(subject.as_bytes()) {
+                        self.awaited.answer(ticket, Answer::Refused(Refusal::Permanent(text)));
+                    } else if !self.directory.as_mut().is_some_and(|directory| directory.denied(&subject)) {
+                        events.push(SinkEvent::Denied { name: subject.into(), reason: text });
+                    }
+                }
                 _ => {}
             }
         }
         Ok(())
     }
+
+    fn at_heartbeat(&mut self) {
+        self.awaited.sent_ping();
+        let Some(directory) = &mut self.directory else { return };
+        directory.refresh(&mut self.session);
+        // The stream may have been deleted, with an ordinary subscriber left on its subject.
+        let oldest = self.awaited.oldest();
+        if let Some((_, sent)) = oldest.filter(|(ticket, _)| Some(*ticket) == self.oldest_at_heartbeat)
+            && let Some(id) = directory.stream_of(&sent.path)
+        {
+            directory.ask_about(id.clone(), &mut self.session);
+        }
+        self.oldest_at_heartbeat = oldest.map(|(ticket, _)| ticket);
+    }
 }
 
 impl Link for NatsSink {
     fn flush(&mut self, cx: &mut Context<'_>, listening: bool) -> Linked<bool> {
-        self.directory.wait();
+        if let Some(directory) = &mut self.directory {
+            directory.wait();
+        }
         if self.session.wire.heartbeat(cx, listening)? {
-            self.receipts.sent_fence();
-            self.directory.refresh(&mut self.session);
+            self.at_heartbeat();
         }
         self.session.wire.flush(cx)
     }
@@ -115,53 +187,64 @@ impl Link for NatsSink {
 
 impl Sink for NatsSink {
     fn read(&mut self, cx: &mut Context<'_>, events: &mut Vec<SinkEvent>) -> Linked<bool> {
-        let more = self.session.wire.fill(cx)?;
+        let mut more = self.session.wire.fill(cx)?;
         let outcome = self.read_frames(events);
-        self.receipts.report(events);
-        while self.awaited.pop_front_if(|(ticket, _)| *ticket < self.receipts.oldest_ticket()).is_some() {}
+        // An answer that has arrived and is not yet read is no silence.
+        if let Some(directory) = self.directory.as_ref().filter(|_| outcome.is_ok() && !more)
+            && let Some(due) = self.awaited.settle_silent(|path| directory.stream_of(path).is_some())
+        {
+            self.timer.as_mut().reset(due.into());
+            more = self.timer.poll_unpin(cx).is_ready();
+        }
+        self.awaited.receipts.report(events);
         outcome.map(|()| more)
+    }
+
+    fn hides_streams(&self) -> bool {
+        self.directory.is_none()
     }
 }
 
 impl SinkPort for NatsSink {
     fn has_room(&self) -> bool {
-        self.session.wire.has_room() && self.directory.is_known()
+        self.session.wire.has_room()
+            && self.awaited.has_room()
+            && self.directory.as_ref().is_none_or(Directory::is_known)
     }
 
     fn blocked(&self) -> Option<&str> {
-        self.directory.trouble()
+        self.directory.as_ref()?.trouble()
     }
 
     fn write(&mut self, address: &Address, message: &Message) -> Result<(), Refusal> {
-        let is_stored = self.directory.is_stored(&address.path);
-        // An earlier relay may have multiplied it too.
-        let may_share_id = |meta: &Meta| {
-            (self.multiplies || !meta.via.is_empty()) && meta.headers.iter().any(|(name, _)| name == ID_HEADER)
+        let directory = self.directory.as_ref().filter(|directory| directory.may_have_streams());
+        let to = || Destination {
+            address,
+            may_be_stream: directory.is_some(),
+            allows_ttl: directory.and_then(|known| known.describe(&address.path, |stream| stream.allows_ttl))
+                == Some(true),
         };
-        let own = message.meta.as_deref().map(|meta| match is_stored && may_share_id(meta) {
-            true => header_block(&with_own_id(meta, address, &message.payload), &self.mark),
-            false => header_block(meta, &self.mark),
-        });
+        let own = message.meta.as_deref().map(|meta| header_block(&outgoing(meta, &message.payload, to), &self.mark));
         let headers = if self.session.info.headers { own.as_deref().unwrap_or(&self.plain_headers) } else { &[] };
-        if headers.len() + message.payload.len() > self.session.info.max_payload {
+        let bytes = headers.len() + message.payload.len();
+        if bytes > self.session.info.max_payload {
             return Err(Refusal::TooLarge { limit: self.session.info.max_payload });
         }
-        if is_stored {
-            let ticket = self.receipts.next_ticket();
+        if let Some(directory) = directory {
+            let is_captured = directory.stream_of(&address.path).is_some();
+            let ticket = self.awaited.push(address, address.name.len() + bytes, is_captured);
             self.session.publish(&address.name, Some(itoa::Buffer::new().format(ticket)), headers, &message.payload);
-            self.awaited.push_back((ticket, address.name.clone()));
-            self.receipts.wrote_awaited();
         } else {
             self.session.publish(&address.name, None, headers, &message.payload);
-            self.receipts.wrote_plain();
+            self.awaited.receipts.wrote_plain();
         }
         Ok(())
     }
 
     fn fence(&mut self) {
-        if self.receipts.needs_fence() {
+        if self.awaited.needs_ping() {
             self.session.wire.put(&[PING]);
-            self.receipts.sent_fence();
+            self.awaited.sent_ping();
         }
     }
 }

@@ -7,16 +7,20 @@ use bytes::Bytes;
 use serde_json::{Value, json};
 
 use super::frames::Delivery;
+use super::pull::Pulls;
 use super::session::{Session, api_error};
 use super::{Nats, read_filter};
+use crate::connector::endpoint::Purpose;
 use crate::connector::transport::in_time;
-use crate::connector::{Dial, LinkError, Linked};
+use crate::connector::{Dial, LinkError, Linked, Reading};
 use crate::topic::Selector;
 
 const MAX_UNACKNOWLEDGED: u64 = 8192;
-const PULL: u64 = 1024;
+/// Past this, messages that have come again go on in the order that they are in.
+const MAX_GATHERED_BYTES: u64 = 32 << 20;
 const ACK_WAIT: Duration = Duration::from_secs(60);
 const CONSUMER_NOT_FOUND: u64 = 10014;
+const STREAM_NOT_FOUND: u64 = 10059;
 
 /// What the subject that acknowledges a delivery says of it.
 pub(super) struct Position<'a> {
@@ -24,7 +28,7 @@ pub(super) struct Position<'a> {
     /// Its number in the stream, and among the consumer's deliveries.
     pub message: u64,
     pub delivery: u64,
-    pub stored_at_millis: u64,
+    pub stored_at_nanos: u64,
     /// How many more the consumer has to deliver.
     pub pending: u64,
 }
@@ -39,7 +43,7 @@ impl<'a> Position<'a> {
             consumer: levels.first()?,
             message: number(2)?,
             delivery: number(3)?,
-            stored_at_millis: number(4)? / 1_000_000,
+            stored_at_nanos: number(4)?,
             pending: number(5)?,
         })
     }
@@ -52,14 +56,13 @@ pub(super) struct Consumer {
     pub is_from_start: bool,
     /// `STREAM.CONSUMER`, as it ends the API's subjects.
     id: String,
-    pull_lifetime: Duration,
-    /// How many messages one pull asks for. Twice as many are within the server's limit.
-    batch: u64,
+    pulls: Pulls,
     /// The consumer's number for the last delivery. A gap means that one went astray.
     last_delivery: u64,
     /// How many messages of earlier connections are to come again. They come in any order, so they are gathered first.
     owed: usize,
     gathered: BTreeMap<u64, Delivery>,
+    gathered_bytes: u64,
     /// Each with its number in the stream, and the subject that acknowledges it.
     unacknowledged: VecDeque<(u64, Bytes)>,
 }
@@ -105,34 +108,28 @@ impl Consumer {
             // Acknowledgements are handled apart from requests, so only the reply to the last shows that all are done.
             in_time(dial, session.reply("nak")).await??;
         }
-        let consumer = Self {
+        let max_batch = info["config"]["max_batch"].as_u64().unwrap_or(u64::MAX).clamp(1, MAX_UNACKNOWLEDGED / 2);
+        let mut consumer = Self {
             passed: number("ack_floor", "stream_seq"),
             is_from_start: last_delivery == 0,
+            pulls: Pulls::new(&id, dial.endpoint.heartbeat / 2, max_batch),
             id,
-            pull_lifetime: dial.endpoint.heartbeat,
-            batch: info["config"]["max_batch"].as_u64().map_or(PULL, |limit| (limit / 2).clamp(1, PULL)),
             last_delivery,
             owed,
             gathered: BTreeMap::new(),
+            gathered_bytes: 0,
             unacknowledged: VecDeque::new(),
         };
-        consumer.renew(session);
+        consumer.pulls.pull(session, owed > 0);
         Ok(consumer)
     }
 
-    /// Pulls expire, so that those of a dead connection soon stop taking messages. Call this at each heartbeat.
-    pub fn renew(&self, session: &mut Session) {
-        self.pull(session, 2 * self.batch);
-    }
-
-    fn pull(&self, session: &mut Session, batch: u64) {
-        let request = json!({"batch": batch, "expires": self.pull_lifetime.as_nanos() as u64}).to_string();
-        session.publish(
-            format!("$JS.API.CONSUMER.MSG.NEXT.{}", self.id).as_bytes(),
-            Some("pull"),
-            b"",
-            request.as_bytes(),
-        );
+    /// Call this at each heartbeat.
+    pub fn renew(&mut self, session: &mut Session) {
+        // Part of a large message may be all that a slow link has brought.
+        if self.pulls.is_lost() && session.wire.input.is_empty() {
+            self.pulls.pull(session, self.owed > 0);
+        }
     }
 
     /// Takes a message of the stream, or the server's word about a pull, and passes on the messages that are due.
@@ -142,30 +139,43 @@ impl Consumer {
         delivery: Delivery,
         mut pass_on: impl FnMut(Delivery),
     ) -> Linked<()> {
-        match delivery.status().filter(|_| delivery.reply.is_empty()) {
+        let is_pull_over = match delivery.status().filter(|_| delivery.reply.is_empty()) {
             Some(status) if status.starts_with("503") || status.contains("Deleted") => {
                 return Err(LinkError::Down(format!("the stream's consumer is gone ({status})")));
             }
             Some(status) if status.contains("Exceeded MaxRequest") => {
                 return Err(LinkError::Refused(format!("the server refuses to be read: {status}")));
             }
-            // A pull has expired unfilled, so whatever is still owed has left the stream.
-            Some(status) if status.starts_with("408") => self.owed = 0,
-            _ if delivery.reply.is_empty() => {}
-            _ => self.gather(session, delivery)?,
-        }
-        while self.gathered.len() >= self.owed
+            Some(status) => {
+                // A pull has expired unfilled, so whatever is still owed has left the stream.
+                if status.starts_with("408") {
+                    self.owed = 0;
+                }
+                self.pulls.is_ended_by(session.reply_token(&delivery), &status)
+            }
+            None if delivery.reply.is_empty() => false,
+            None => {
+                let bytes = delivery.size();
+                self.gather(delivery)?;
+                self.pulls.count(bytes)
+            }
+        };
+        while (self.gathered.len() >= self.owed || self.gathered_bytes > MAX_GATHERED_BYTES)
             && let Some((message, delivery)) = self.gathered.pop_first()
         {
-            self.owed = 0;
+            self.owed = self.owed.saturating_sub(1);
+            self.gathered_bytes = if self.gathered.is_empty() { 0 } else { self.gathered_bytes - delivery.size() };
             self.passed = self.passed.max(message);
             self.unacknowledged.push_back((message, Bytes::copy_from_slice(&delivery.reply)));
             pass_on(delivery);
         }
+        if is_pull_over {
+            self.pulls.pull(session, self.owed > 0);
+        }
         Ok(())
     }
 
-    fn gather(&mut self, session: &mut Session, delivery: Delivery) -> Linked<()> {
+    fn gather(&mut self, delivery: Delivery) -> Linked<()> {
         let Position { message, delivery: number, .. } =
             Position::of(&delivery).ok_or(LinkError::Down("the stream sent a malformed reply subject".into()))?;
         if number > self.last_delivery.saturating_add(1) {
@@ -178,10 +188,8 @@ impl Consumer {
         let is_held = self.unacknowledged.back().is_some_and(|(newest, _)| message <= *newest)
             && self.unacknowledged.binary_search_by_key(&message, |(held, _)| *held).is_ok();
         if !is_held {
+            self.gathered_bytes += delivery.size();
             self.gathered.insert(message, delivery);
-        }
-        if number.is_multiple_of(self.batch) {
-            self.pull(session, self.batch);
         }
         Ok(())
     }
@@ -196,6 +204,27 @@ impl Consumer {
     pub fn delete(&self, session: &mut Session) {
         session.publish(format!("$JS.API.CONSUMER.DELETE.{}", self.id).as_bytes(), Some("delete"), b"", b"");
     }
+}
+
+pub(super) async fn kept(dial: Dial, reading: Reading, removes: bool) -> Linked<Option<String>> {
+    let Reading::Stream(stream, _) = reading else { return Ok(None) };
+    let name = dial.name(Purpose::Source);
+    let mut session = Session::open_for_requests(&dial, &name).await?;
+    let mut ask = async |what: &str| {
+        let subject = format!("$JS.API.CONSUMER.{what}.{stream}.{name}");
+        let reply = in_time(&dial, ask_patiently(&mut session, &subject)).await??;
+        match api_error(&reply) {
+            Some((CONSUMER_NOT_FOUND | STREAM_NOT_FOUND, _)) => Ok(None),
+            Some((_, description)) => Err(unreadable(&stream, description)),
+            None => Ok(Some(reply)),
+        }
+    };
+    let Some(info) = ask("INFO").await? else { return Ok(None) };
+    if removes {
+        ask("DELETE").await?;
+    }
+    let unread: u64 = ["num_pending", "num_ack_pending"].iter().filter_map(|key| info[key].as_u64()).sum();
+    Ok(Some(format!("the consumer `{name}` of the stream `{stream}`, with {unread} message(s) to go")))
 }
 
 /// The stream's configuration and state.

@@ -32,8 +32,7 @@ struct StreamSource {
 
 pub(super) async fn open(dial: Dial, reading: Reading) -> Linked<Box<dyn Source>> {
     let (name, stream) = (dial.name(Purpose::Source), reading.stream().unwrap_or_default());
-    let mut session = Session::open(&dial, &name).await?;
-    session.listen_for_replies();
+    let mut session = Session::open_for_requests(&dial, &name).await?;
     let info = match in_time(&dial, stream_info(&mut session, stream)).await? {
         // A user who may read the stream but not ask about it gets its messages as events.
         Err(LinkError::Refused(cause)) if matches!(reading, Reading::Stream(_, None)) => {
@@ -44,7 +43,7 @@ pub(super) async fn open(dial: Dial, reading: Reading) -> Linked<Box<dyn Source>
         }
         info => info?,
     };
-    let values = ValueStream::new(&dial, stream, &info["config"]);
+    let values = ValueStream::new(&dial, stream, &info);
     let consumer = match &reading {
         Reading::Stream(_, selector) => {
             selector.iter().try_for_each(|selector| spare_work_queue(&info, stream, selector))?;
@@ -97,7 +96,7 @@ impl StreamSource {
 impl Link for StreamSource {
     fn flush(&mut self, cx: &mut Context<'_>, listening: bool) -> Linked<bool> {
         if self.session.wire.heartbeat(cx, listening)? && listening {
-            if let Some(consumer) = &self.consumer {
+            if let Some(consumer) = &mut self.consumer {
                 consumer.renew(&mut self.session);
             }
             self.values.as_mut().map_or(Ok(()), ValueStream::check)?;
@@ -143,7 +142,9 @@ impl SourcePort for StreamSource {
             (Some(_), Some(_)) => (Replay::OnRequest, Numbering::Stream),
             (Some(_), None) => (Replay::Complete, Numbering::Stream),
         };
-        SourceCapabilities { replay, numbering, resumed: false, max_requests: MAX_REQUESTS }
+        let max_requests =
+            self.values.as_ref().map_or(MAX_REQUESTS, |values| MAX_REQUESTS.min(values.window() as usize));
+        SourceCapabilities { replay, numbering, resumed: false, max_requests }
     }
 
     /// Beside the service's own consumer, a subscription is only the service's filter.

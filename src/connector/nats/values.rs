@@ -3,11 +3,15 @@
 //! A subscription or a fetch is a short-lived consumer that starts with each matching subject's last message, so only
 //! the wanted subjects are read. It is acknowledged only to pace the server.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
 use bytes::Bytes;
 use foldhash::HashMap;
 use serde_json::{Value, json};
 
 use super::frames::Delivery;
+use super::headers::{MARKER_HEADER, OPERATION_HEADER, TTL_HEADER};
 use super::session::{Session, api_error};
 use super::stream::Position;
 use super::{read_filter, write_filter};
@@ -16,6 +20,7 @@ use crate::engine::SourceEvent;
 use crate::topic::{Action, Condition, Filter, Message, Pattern};
 
 const MAX_UNACKNOWLEDGED: u64 = 256;
+const MAX_UNACKNOWLEDGED_BYTES: u64 = 2 << 20;
 /// After this many of the link's heartbeats without a word, a consumer is gone.
 const SILENT_HEARTBEATS: u8 = 6;
 const HOUR_NANOS: u64 = 3_600_000_000_000;
@@ -30,6 +35,8 @@ struct Watch {
     /// It goes on after that, as a subscription.
     stays: bool,
     received: u64,
+    /// How many of its messages may be unacknowledged.
+    window: u64,
     /// How many values were there, once the server has said.
     expected: Option<u64>,
     /// The newest message that was left for the service's own consumer to bring.
@@ -45,6 +52,8 @@ pub(super) struct ValueStream {
     subjects: Option<Vec<Filter>>,
     max_age_millis: u64,
     idle_heartbeat_nanos: u64,
+    average_bytes: u64,
+    largest_read: Arc<AtomicU64>,
     /// Each consumer's name is this and its number.
     prefix: String,
     watches: HashMap<u64, Watch>,
@@ -54,8 +63,9 @@ pub(super) struct ValueStream {
 }
 
 impl ValueStream {
-    /// `None` unless the stream with this configuration keeps values.
-    pub fn new(dial: &Dial, stream: &str, config: &Value) -> Option<Self> {
+    /// `None` unless the stream keeps values.
+    pub fn new(dial: &Dial, stream: &str, info: &Value) -> Option<Self> {
+        let (config, count) = (&info["config"], |key: &str| info["state"][key].as_u64().unwrap_or(0));
         if config["retention"] != "limits" || config["max_msgs_per_subject"].as_i64() <= Some(0) {
             return None;
         }
@@ -67,6 +77,8 @@ impl ValueStream {
             subjects: subjects.map(|all| all.iter().filter_map(Value::as_str).map(read_filter).collect()),
             max_age_millis: config["max_age"].as_u64().unwrap_or(0) / 1_000_000,
             idle_heartbeat_nanos: (dial.endpoint.heartbeat.as_nanos() as u64).max(100_000_000),
+            average_bytes: count("bytes") / count("messages").max(1),
+            largest_read: dial.largest_read.clone(),
             prefix: format!("topic-relay-{:016x}-", fastrand::u64(..)),
             watches: HashMap::default(),
             subscribed: HashMap::default(),
@@ -74,16 +86,24 @@ impl ValueStream {
         })
     }
 
+    /// How many messages may be on their way. A server closes a link that is sent too many bytes at once.
+    pub fn window(&self) -> u64 {
+        let bytes = self.average_bytes.max(self.largest_read.load(Ordering::Relaxed));
+        (MAX_UNACKNOWLEDGED_BYTES / bytes.max(1)).clamp(2, MAX_UNACKNOWLEDGED)
+    }
+
     /// A message of the stream as a set or a delete.
     pub fn message(&self, delivery: &Delivery, position: &Position) -> Message {
         let mut meta = delivery.meta();
         let is_marker = |(name, value): &(String, String)| {
-            name == "Nats-Marker-Reason" || (name == "KV-Operation" && matches!(value.as_str(), "DEL" | "PURGE"))
+            name == MARKER_HEADER || (name == OPERATION_HEADER && matches!(value.as_str(), "DEL" | "PURGE"))
         };
         let action = if meta.headers.iter().any(is_marker) { Action::Delete } else { Action::Set };
         // The stream lets a value go without a word.
-        if action == Action::Set && self.max_age_millis > 0 {
-            let end = position.stored_at_millis + self.max_age_millis;
+        let ttl = meta.headers.iter().find(|(name, _)| name == TTL_HEADER).and_then(|(_, text)| ttl_millis(text));
+        let lifetime = ttl.into_iter().chain([self.max_age_millis]).filter(|millis| *millis > 0).min();
+        if let Some(lifetime) = lifetime.filter(|_| action == Action::Set) {
+            let end = (position.stored_at_nanos / 1_000_000).saturating_add(lifetime);
             meta.expires_at = Some(meta.expires_at.map_or(end, |own| own.min(end)));
         }
         Message { meta: meta.shared(), ..Message::new(action, delivery.payload.clone()) }
@@ -100,6 +120,7 @@ impl ValueStream {
         };
         let Some(subject) = write_filter(&filter) else { return false };
         let (name, inbox) = (format!("{}{request}", self.prefix), format!("{}watch.{request}", session.inbox));
+        let window = self.window();
         let config = json!({
             "name": name,
             "deliver_subject": inbox,
@@ -107,7 +128,7 @@ impl ValueStream {
             "filter_subject": subject,
             "ack_policy": "all",
             "ack_wait": HOUR_NANOS,
-            "max_ack_pending": MAX_UNACKNOWLEDGED,
+            "max_ack_pending": window,
             "idle_heartbeat": self.idle_heartbeat_nanos,
             "inactive_threshold": ORPHAN_NANOS,
             "num_replicas": 1,
@@ -121,6 +142,7 @@ impl ValueStream {
             request: Some(request),
             stays,
             received: 0,
+            window,
             expected: None,
             left: 0,
             unacknowledged: None,
@@ -253,11 +275,12 @@ impl ValueStream {
         if position.delivery > watch.received + 1 {
             return Err(astray());
         }
+        self.largest_read.fetch_max(delivery.size(), Ordering::Relaxed);
         watch.received = position.delivery;
         watch.silent_heartbeats = 0;
         watch.unacknowledged = Some(Bytes::copy_from_slice(&delivery.reply));
         if let Some(subject) =
-            watch.unacknowledged.take_if(|_| position.delivery.is_multiple_of(MAX_UNACKNOWLEDGED / 4))
+            watch.unacknowledged.take_if(|_| position.delivery.is_multiple_of(watch.window.div_ceil(4)))
         {
             session.publish(&subject, None, b"", b"");
         }
@@ -290,6 +313,12 @@ impl ValueStream {
             self.end(session, id);
         }
     }
+}
+
+/// From seconds, or a text such as `1m30s`.
+fn ttl_millis(text: &str) -> Option<u64> {
+    let seconds = text.parse().map(jiff::SignedDuration::from_secs);
+    seconds.or_else(|_| text.parse()).ok()?.as_millis().try_into().ok()
 }
 
 fn astray() -> LinkError {

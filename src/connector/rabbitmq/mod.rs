@@ -1,10 +1,15 @@
 //! RabbitMQ over AMQP 0-9-1. Frames are amq-protocol's; the connection is ours, so that it shares the service's task.
 
+mod frames;
+mod management;
 mod properties;
 mod session;
 mod sink;
 mod source;
+mod tables;
 pub(super) mod watch;
+
+pub use frames::fuzz_frames;
 
 use std::time::Duration;
 
@@ -27,7 +32,7 @@ pub(super) const PROFILE: Profile = Profile {
     retains: false,
     topic_properties: false,
     redelivers: Some("every message"),
-    confirms: "the broker has put it in every queue that it routes to",
+    confirms: "the broker has put it in every queue that is bound for it. An exchange keeps nothing for absent consumers: a message that no queue takes is dropped, and counted as `unrouted`",
 };
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -69,5 +74,9 @@ impl Connector for RabbitMq {
 
     fn sink(&self, dial: Dial, writing: Writing) -> BoxFuture<'static, Linked<Box<dyn Sink>>> {
         sink::open(dial, writing).boxed()
+    }
+
+    fn kept(&self, dial: Dial, _: Reading, removes: bool) -> BoxFuture<'static, Linked<Option<String>>> {
+        source::kept(dial, removes).boxed()
     }
 }

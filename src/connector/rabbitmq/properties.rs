@@ -7,33 +7,36 @@ use amq_protocol::types::{AMQPValue, ShortString};
 use bytes::{Buf, Bytes};
 
 use super::session::short;
+use super::tables::{self, text};
 use crate::topic::{Meta, RECORD_HEADER, VIA_HEADER, unix_millis};
 
 /// The routing key that a message would have had, when it is written straight to a queue.
 const TOPIC_HEADER: &str = "Topic-Relay-Topic";
 const PERSISTENT: u8 = 2;
-/// Headers that would route the copy to further queues.
-const ROUTING_HEADERS: [&str; 2] = ["CC", "BCC"];
+/// Headers that the broker or a plugin obeys: to route the copy to further queues, to delay it, to discard it as a
+/// duplicate, to keep it from federated brokers, or to count it as delivered before.
+const COMMANDS: [&str; 10] = [
+    "CC",
+    "BCC",
+    "x-cc",
+    "x-delay",
+    "x-deduplication-header",
+    "x-cache-ttl",
+    "x-received-from",
+    "x-delivery-count",
+    "x-acquired-count",
+    "x-stream-offset",
+];
+/// The broker closes the channel over a longer `expiration` than ten years.
+const MAX_EXPIRATION_MILLIS: u64 = 315_360_000_000;
 
 type Setter = fn(AMQPProperties, ShortString) -> AMQPProperties;
 
-pub(super) fn text(value: &AMQPValue) -> Option<String> {
-    Some(match value {
-        AMQPValue::LongString(text) => String::from_utf8_lossy(text.as_bytes()).into(),
-        AMQPValue::ShortString(text) => text.to_string(),
-        AMQPValue::Void => return None,
-        // Every other value is an object with its type as the one key.
-        other => serde_json::to_value(other).ok()?.as_object()?.values().next()?.to_string(),
-    })
-}
-
-/// The short strings that are not UTF-8, which the library cannot read, are written in hexadecimal.
 pub(super) fn parse(encoded: &[u8]) -> AMQPProperties {
-    let read = |encoded: &[u8]| parse_properties(encoded).ok().map(|(_, properties)| properties);
-    read(encoded).or_else(|| read(&with_text_only(encoded)?)).unwrap_or_default()
+    readable(encoded).and_then(|encoded| Some(parse_properties(&encoded[..]).ok()?.1)).unwrap_or_default()
 }
 
-fn with_text_only(mut encoded: &[u8]) -> Option<Vec<u8>> {
+fn readable(mut encoded: &[u8]) -> Option<Vec<u8>> {
     let flags = encoded.try_get_u16().ok()?;
     let mut out = flags.to_be_bytes().to_vec();
     for bit in (2..16).rev().filter(|bit| flags >> bit & 1 == 1) {
@@ -45,11 +48,10 @@ fn with_text_only(mut encoded: &[u8]) -> Option<Vec<u8>> {
             _ => 1 + usize::from(*encoded.first()?),
         };
         let field = encoded.split_off(..length)?;
-        if matches!(bit, 6 | 11..=13) || std::str::from_utf8(&field[1..]).is_ok() {
-            out.extend_from_slice(field);
-        } else {
-            let digits: String = field[1..].iter().take(127).map(|byte| format!("{byte:02x}")).collect();
-            out.extend([digits.len() as u8].into_iter().chain(digits.bytes()));
+        match bit {
+            13 => out.extend(tables::with_length(tables::readable(&field[4..], true, 0)?)),
+            6 | 11 | 12 => out.extend_from_slice(field),
+            _ => out.extend(tables::short_text(&field[1..])),
         }
     }
     Some(out)
@@ -66,7 +68,7 @@ pub(super) fn read(encoded: &[u8]) -> (Meta, Option<String>) {
     for (name, value) in properties.headers().iter().flatten() {
         match (name.as_str(), value) {
             (TOPIC_HEADER, _) => topic = text(value),
-            (_, AMQPValue::FieldArray(values)) => {
+            (_, AMQPValue::FieldArray(values)) if !values.into_iter().any(is_nested) => {
                 for value in values.into_iter().filter_map(text) {
                     meta.add_header(name.to_string(), value);
                 }
@@ -82,7 +84,8 @@ pub(super) fn read(encoded: &[u8]) -> (Meta, Option<String>) {
     meta.reply_to = owned(properties.reply_to());
     meta.correlation = owned(properties.correlation_id()).map(Bytes::from);
     let lifetime = owned(properties.expiration()).and_then(|millis| millis.parse::<u64>().ok());
-    meta.expires_at = lifetime.map(|millis| unix_millis().saturating_add(millis.max(1)));
+    // 0 asks for delivery only to a consumer that is there, which the relay was.
+    meta.expires_at = lifetime.filter(|millis| *millis > 0).map(|millis| unix_millis().saturating_add(millis));
     meta.native = Some(Bytes::copy_from_slice(encoded));
     (meta, topic)
 }
@@ -93,7 +96,7 @@ pub(super) fn write(meta: &Meta, mark: &str, topic: Option<&[u8]>) -> Result<Vec
         Some(original) => original.headers().clone().unwrap_or_default().inner().clone(),
         None => headers_of(meta),
     };
-    headers.retain(|name, _| !ROUTING_HEADERS.contains(&name.as_str()) && name.as_str() != TOPIC_HEADER);
+    headers.retain(|name, _| !COMMANDS.contains(&name.as_str()) && name.as_str() != TOPIC_HEADER);
     let via = meta.via_after(mark);
     let (topic, record) = (topic.unwrap_or_default(), meta.record_number().as_bytes());
     for (name, value) in [(VIA_HEADER, via.as_bytes()), (TOPIC_HEADER, topic), (RECORD_HEADER, record)] {
@@ -105,12 +108,14 @@ pub(super) fn write(meta: &Meta, mark: &str, topic: Option<&[u8]>) -> Result<Vec
     }
     // `user_id` is left out: the broker would refuse one that is not the relay's own login.
     let original = original.unwrap_or_default();
-    let remaining = meta.expires_at.map(|at| at.saturating_sub(unix_millis()).max(1).to_string());
+    let remaining =
+        meta.expires_at.map(|at| at.saturating_sub(unix_millis()).clamp(1, MAX_EXPIRATION_MILLIS).to_string());
+    let immediate = original.expiration().as_ref().map(ShortString::as_str).filter(|text| text.parse() == Ok(0u64));
     let texts: [(Setter, Option<&str>); 8] = [
         (AMQPProperties::with_content_type, meta.content_type.as_deref()),
         (AMQPProperties::with_reply_to, meta.reply_to.as_deref()),
         (AMQPProperties::with_correlation_id, meta.correlation.as_deref().and_then(as_short)),
-        (AMQPProperties::with_expiration, remaining.as_deref()),
+        (AMQPProperties::with_expiration, remaining.as_deref().or(immediate)),
         (AMQPProperties::with_content_encoding, original.content_encoding().as_ref().map(ShortString::as_str)),
         (AMQPProperties::with_message_id, original.message_id().as_ref().map(ShortString::as_str)),
         (AMQPProperties::with_type, original.kind().as_ref().map(ShortString::as_str)),
@@ -124,6 +129,10 @@ pub(super) fn write(meta: &Meta, mark: &str, topic: Option<&[u8]>) -> Result<Vec
     gen_properties(&properties)(Vec::new().into())
         .map(|written| written.write)
         .map_err(|error| format!("AMQP cannot carry its headers: {error}"))
+}
+
+fn is_nested(value: &AMQPValue) -> bool {
+    matches!(value, AMQPValue::FieldArray(_) | AMQPValue::FieldTable(_))
 }
 
 fn as_short(data: &[u8]) -> Option<&str> {

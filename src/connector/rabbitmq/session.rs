@@ -1,13 +1,16 @@
-//! One AMQP connection: the handshake, calls, and messages put together from their frames.
+//! One AMQP connection: the handshake, calls and publishing.
 
-use amq_protocol::frame::{AMQPFrame, gen_frame, parse_frame};
-use amq_protocol::protocol::{AMQPClass, basic, channel, connection, exchange};
+use amq_protocol::frame::{AMQPFrame, gen_frame};
+use amq_protocol::protocol::{AMQPClass, basic, channel, connection, exchange, queue};
 use amq_protocol::types::{AMQPValue, FieldTable, ShortString};
-use bytes::{Buf, BufMut, Bytes, BytesMut};
+use bytes::{BufMut, Bytes};
 use percent_encoding::percent_decode_str;
 
+use super::RabbitMq;
+use super::frames::{Assembly, Delivery, Incoming, malformed, split_frame};
+use super::management::Management;
 use crate::connector::transport::{self, in_time};
-use crate::connector::wire::{MAX_FRAME_BYTES, Wire};
+use crate::connector::wire::Wire;
 use crate::connector::{Dial, LinkError, Linked};
 
 pub(super) const DATA: u16 = 1;
@@ -15,10 +18,11 @@ pub(super) const DATA: u16 = 1;
 pub(super) const CONTROL: u16 = 2;
 /// AMQP's own heartbeats get no reply, so the ping is a harmless call on a channel of its own.
 const PINGS: u16 = 3;
+/// The flag that has a message returned if no queue takes it.
+const MANDATORY: u8 = 1;
 pub(super) const NOT_FOUND: u16 = 404;
-
-const BASIC_DELIVER: [u8; 4] = [0, 60, 0, 60];
-const BASIC_RETURN: [u8; 4] = [0, 60, 0, 50];
+/// The second is a plugin's, and routes as the type that it is given.
+const ROUTES_BY_TOPIC: [&str; 2] = ["topic", "x-delayed-message"];
 
 /// Builds a method from its class, its name and the fields that are not at their defaults.
 macro_rules! method {
@@ -34,22 +38,20 @@ pub(super) enum Frame {
     Method(u16, AMQPClass),
     Delivery(Delivery),
     /// A mandatory message that no queue took.
-    Returned,
+    Returned(Delivery),
     Closed(u16, Failure),
     Pong,
-}
-
-#[derive(Default)]
-pub(super) struct Delivery {
-    pub key: Bytes,
-    /// Still encoded.
-    pub properties: Bytes,
-    pub body: Bytes,
 }
 
 pub(super) struct Failure {
     pub code: u16,
     pub text: String,
+}
+
+impl Failure {
+    fn is_absence(&self) -> bool {
+        self.code == NOT_FOUND && !self.text.contains("is down")
+    }
 }
 
 impl From<Failure> for LinkError {
@@ -58,15 +60,6 @@ impl From<Failure> for LinkError {
         // An earlier connection of this service that the broker has not yet found dead, or a queue between nodes.
         if text.contains("exclusive use") || text.contains("is down") { Self::Down(text) } else { Self::Refused(text) }
     }
-}
-
-/// The message whose frames are arriving.
-#[derive(Default)]
-struct Assembly {
-    delivery: Delivery,
-    returned: bool,
-    missing: usize,
-    body: BytesMut,
 }
 
 pub(super) struct Session {
@@ -147,19 +140,49 @@ impl Session {
     /// Whether what a passive declaration names exists.
     pub async fn exists(&mut self, dial: &Dial, passive: AMQPClass) -> Linked<bool> {
         match in_time(dial, self.call(CONTROL, passive)).await?? {
-            Err(failure) if failure.code != NOT_FOUND || failure.text.contains("is down") => Err(failure.into()),
+            Err(failure) if !failure.is_absence() => Err(failure.into()),
             outcome => Ok(outcome.is_ok()),
         }
     }
 
     pub async fn require_exchange(&mut self, dial: &Dial) -> Linked<()> {
-        let name = &super::RabbitMq::of(&dial.endpoint).exchange;
-        if self.exists(dial, passive_exchange(name)).await? {
+        let name = &RabbitMq::of(&dial.endpoint).exchange;
+        let flaw = if !self.exists(dial, passive_exchange(name)).await? {
+            "does not exist; declare it as a topic exchange".into()
+        } else if let Some(kind) = self.exchange_type(dial).await?.filter(|kind| !ROUTES_BY_TOPIC.contains(&&**kind)) {
+            format!("is of the type `{kind}`, which does not route by topic; use a topic exchange")
+        } else {
             return Ok(());
+        };
+        Err(LinkError::Refused(format!("the exchange `{name}` {flaw}, or correct `exchange`")))
+    }
+
+    /// AMQP gives the type away only by refusing to declare another, and only to a user who may configure the exchange.
+    async fn exchange_type(&mut self, dial: &Dial) -> Linked<Option<String>> {
+        let name = &RabbitMq::of(&dial.endpoint).exchange;
+        if name == RabbitMq::DEFAULT_EXCHANGE {
+            return Ok(None);
         }
-        Err(LinkError::Refused(format!(
-            "the exchange `{name}` does not exist; declare it as a topic exchange, or correct `exchange`"
-        )))
+        if let Some(management) = Management::of(dial)
+            && let Ok(kind) = management.exchange_type().await
+        {
+            return Ok(Some(kind));
+        }
+        let declaration =
+            method!(exchange::Exchange::Declare { exchange: short(name), kind: short("topic"), durable: true });
+        let Err(failure) = in_time(dial, self.call(CONTROL, declaration)).await?? else { return Ok(None) };
+        let current = failure.text.rsplit_once("but current is ").filter(|(start, _)| start.contains("arg 'type'"));
+        Ok(current.map(|(_, kind)| kind.trim_matches('\'').into()))
+    }
+
+    /// How many messages wait in a queue, if it exists.
+    pub async fn depth(&mut self, dial: &Dial, name: &str) -> Linked<Option<u32>> {
+        match in_time(dial, self.call(CONTROL, passive_queue(name))).await?? {
+            Ok(AMQPClass::Queue(queue::AMQPMethod::DeclareOk(state))) => Ok(Some(state.message_count)),
+            Ok(_) => Err(malformed()),
+            Err(failure) if failure.is_absence() => Ok(None),
+            Err(failure) => Err(failure.into()),
+        }
     }
 
     pub async fn next(&mut self) -> Linked<Frame> {
@@ -181,11 +204,11 @@ impl Session {
         Ok(None)
     }
 
-    pub fn publish(&mut self, exchange: &str, key: &[u8], mandatory: bool, properties: &[u8], body: &[u8]) {
+    pub fn publish(&mut self, exchange: &str, key: &[u8], properties: &[u8], body: &[u8]) {
         let (exchange_length, key_length) = ([exchange.len() as u8], [key.len() as u8]);
         self.put_frame(
             1,
-            &[&[0, 60, 0, 40, 0, 0], &exchange_length, exchange.as_bytes(), &key_length, key, &[mandatory.into()]],
+            &[&[0, 60, 0, 40, 0, 0], &exchange_length, exchange.as_bytes(), &key_length, key, &[MANDATORY]],
         );
         self.put_frame(2, &[&[0, 60, 0, 0], &(body.len() as u64).to_be_bytes(), properties]);
         for chunk in body.chunks(self.max_body_bytes) {
@@ -210,51 +233,16 @@ impl Session {
         self.wire.output.put_u8(0xCE);
     }
 
-    /// Deliveries are read by hand: the library takes a routing key that is not UTF-8 for a broken connection.
     fn interpret(&mut self, raw: Bytes) -> Linked<Option<Frame>> {
-        let payload = raw.slice(7..raw.len() - 1);
-        let assembly = &mut self.assembly;
-        match raw[0] {
-            1 if payload.starts_with(&BASIC_DELIVER) => {
-                assembly.delivery.key = routing_key(payload).ok_or_else(malformed)?;
-                return Ok(None);
-            }
-            1 if payload.starts_with(&BASIC_RETURN) => {
-                assembly.returned = true;
-                return Ok(None);
-            }
-            1 => return self.read_method(&raw).map(Some),
-            2 if payload.len() >= 12 => {
-                assembly.missing = usize::try_from((&payload[4..]).get_u64())
-                    .ok()
-                    .filter(|size| *size <= MAX_FRAME_BYTES)
-                    .ok_or_else(malformed)?;
-                assembly.delivery.properties = payload.slice(12..);
-            }
-            3 if payload.len() == assembly.missing && assembly.body.is_empty() => {
-                assembly.delivery.body = payload;
-                assembly.missing = 0;
-            }
-            3 if payload.len() <= assembly.missing => {
-                assembly.body.reserve(assembly.missing);
-                assembly.body.extend_from_slice(&payload);
-                assembly.missing -= payload.len();
-            }
-            8 => return Ok(None),
-            _ => return Err(malformed()),
-        }
-        if assembly.missing > 0 {
-            return Ok(None);
-        }
-        let Assembly { mut delivery, returned, body, .. } = std::mem::take(assembly);
-        if !body.is_empty() {
-            delivery.body = body.freeze();
-        }
-        Ok(Some(if returned { Frame::Returned } else { Frame::Delivery(delivery) }))
+        Ok(match self.assembly.add(raw)? {
+            Some(Incoming::Method(on, method)) => Some(self.read_method(on, method)?),
+            Some(Incoming::Delivery(delivery)) => Some(Frame::Delivery(delivery)),
+            Some(Incoming::Returned(delivery)) => Some(Frame::Returned(delivery)),
+            None => None,
+        })
     }
 
-    fn read_method(&mut self, raw: &[u8]) -> Linked<Frame> {
-        let Ok((_, AMQPFrame::Method(on, method))) = parse_frame(raw) else { return Err(malformed()) };
+    fn read_method(&mut self, on: u16, method: AMQPClass) -> Linked<Frame> {
         self.wire.keep_alive.answered();
         match method {
             AMQPClass::Connection(connection::AMQPMethod::Close(close)) => Err(match close.reply_code {
@@ -282,28 +270,19 @@ pub(super) fn passive_exchange(name: &str) -> AMQPClass {
     }))
 }
 
+pub(super) fn passive_queue(name: &str) -> AMQPClass {
+    AMQPClass::Queue(queue::AMQPMethod::Declare(queue::Declare {
+        queue: short(name),
+        passive: true,
+        ..Default::default()
+    }))
+}
+
+/// The arguments of a queue of the relay's own. A virtual host's default type may give up on a message, or be a stream.
+pub(super) fn classic() -> FieldTable {
+    table([("x-queue-type", AMQPValue::LongString("classic".into()))])
+}
+
 fn encode(channel: u16, method: AMQPClass) -> Vec<u8> {
     gen_frame(&AMQPFrame::Method(channel, method))(Vec::new().into()).map(|written| written.write).unwrap_or_default()
-}
-
-fn malformed() -> LinkError {
-    LinkError::Down("the server sent something that is not AMQP 0-9-1; check the URL's scheme and port".into())
-}
-
-fn split_frame(input: &mut BytesMut) -> Linked<Option<Bytes>> {
-    match input[..] {
-        [1 | 2 | 3 | 8, _, _, a, b, c, d, ..] => {
-            let length = u32::from_be_bytes([a, b, c, d]) as usize + 8;
-            Ok((input.len() >= length).then(|| input.split_to(length).freeze()))
-        }
-        [] | [1 | 2 | 3 | 8, ..] => Ok(None),
-        _ => Err(malformed()),
-    }
-}
-
-/// After the method's number come the consumer tag, the delivery tag, a flag, the exchange and the routing key.
-fn routing_key(deliver: Bytes) -> Option<Bytes> {
-    let after_string = |at: usize| Some(at + 1 + usize::from(*deliver.get(at)?)).filter(|end| *end <= deliver.len());
-    let start = after_string(after_string(4)? + 9)?;
-    Some(deliver.slice(start + 1..after_string(start)?))
 }

@@ -1,11 +1,14 @@
 //! Publishes with confirms, to the topic exchange or straight to a queue.
 
+use std::collections::VecDeque;
 use std::task::Context;
 
-use amq_protocol::protocol::{AMQPClass, basic, connection};
+use amq_protocol::protocol::{AMQPClass, basic, connection, queue};
+use bytes::Bytes;
 
+use super::frames::Delivery;
 use super::properties;
-use super::session::{CONTROL, DATA, Frame, Session, method, short, virtual_host};
+use super::session::{CONTROL, DATA, Frame, Session, method, passive_queue, short, virtual_host};
 use crate::connector::endpoint::Purpose;
 use crate::connector::receipts::{Answer, Receipts};
 use crate::connector::{Dial, Link, LinkError, Linked, Sink, Writing};
@@ -22,6 +25,10 @@ struct RabbitSink {
     plain: Vec<u8>,
     blocked: Option<String>,
     queue_is_gone: bool,
+    /// The routing key and the body of each message that the exchange could yet return, with its ticket.
+    returnable: VecDeque<(u64, Bytes, Bytes)>,
+    /// The tickets that the queue has refused, while it is being asked how much it holds.
+    refused: Vec<u64>,
 }
 
 pub(super) async fn open(dial: Dial, writing: Writing) -> Linked<Box<dyn Sink>> {
@@ -29,10 +36,7 @@ pub(super) async fn open(dial: Dial, writing: Writing) -> Linked<Box<dyn Sink>> 
     match writing.queue.as_deref().map(short) {
         None => session.require_exchange(&dial).await?,
         // An existing queue is used as it is: declaring it with other arguments would fail.
-        Some(queue)
-            if session
-                .exists(&dial, method!(queue::Queue::Declare { queue: queue.clone(), passive: true }))
-                .await? => {}
+        Some(queue) if session.exists(&dial, passive_queue(queue.as_str())).await? => {}
         Some(queue) => drop(session.call(CONTROL, method!(queue::Queue::Declare { queue, durable: true })).await??),
     }
     session.call(DATA, method!(confirm::Confirm::Select {})).await??;
@@ -47,15 +51,49 @@ pub(super) async fn open(dial: Dial, writing: Writing) -> Linked<Box<dyn Sink>> 
         plain,
         blocked: None,
         queue_is_gone: false,
+        returnable: VecDeque::new(),
+        refused: Vec::new(),
     }))
+}
+
+fn full() -> Answer {
+    Answer::Refused(Refusal::Full("a queue is full (basic.nack)".into()))
 }
 
 impl RabbitSink {
     /// Delivery tags count from 1, and tickets from 0.
-    fn answer(&mut self, tag: u64, multiple: bool, answer: impl Fn() -> Answer) {
+    fn tickets(&self, tag: u64, multiple: bool) -> std::ops::Range<u64> {
         let first = if multiple { self.receipts.oldest_ticket() } else { tag.saturating_sub(1) };
-        for ticket in first..tag.min(self.receipts.next_ticket()) {
-            self.receipts.answer(ticket, answer());
+        first..tag.min(self.receipts.next_ticket())
+    }
+
+    /// A return has no tag. It comes in the order of publishing, and before the message's confirm.
+    fn returned(&mut self, message: &Delivery) {
+        while let Some((ticket, key, body)) = self.returnable.pop_front() {
+            if key == message.key && body == message.body && !self.receipts.is_answered(ticket) {
+                return self.receipts.answer(ticket, Answer::Refused(Refusal::Unrouted));
+            }
+        }
+    }
+
+    fn refuse(&mut self, ticket: u64) {
+        let Some(queue) = &self.queue else { return self.receipts.answer(ticket, full()) };
+        if self.refused.is_empty() {
+            self.session.send(CONTROL, passive_queue(queue));
+        }
+        if let Err(at) = self.refused.binary_search(&ticket) {
+            self.refused.insert(at, ticket);
+        }
+    }
+
+    /// A queue that refuses a message although it is empty may never have room for that one.
+    fn explain_refusals(&mut self, depth: u32) {
+        let misfit =
+            || Answer::Refused(Refusal::Temporary("the queue refuses it (basic.nack), though it is empty".into()));
+        // Among several, the refusals may be older than the consumer that has emptied the queue.
+        let is_alone = self.receipts.awaited() == 1;
+        for ticket in std::mem::take(&mut self.refused) {
+            self.receipts.answer(ticket, if depth == 0 && is_alone { misfit() } else { full() });
         }
     }
 
@@ -63,24 +101,36 @@ impl RabbitSink {
         while let Some(frame) = self.session.buffered()? {
             match frame {
                 Frame::Method(_, AMQPClass::Basic(basic::AMQPMethod::Ack(ack))) => {
-                    self.answer(ack.delivery_tag, ack.multiple, || Answer::Taken)
+                    for ticket in self.tickets(ack.delivery_tag, ack.multiple) {
+                        if self.refused.binary_search(&ticket).is_err() {
+                            self.receipts.answer(ticket, Answer::Taken);
+                        }
+                    }
                 }
                 Frame::Method(_, AMQPClass::Basic(basic::AMQPMethod::Nack(nack))) => {
-                    self.answer(nack.delivery_tag, nack.multiple, || {
-                        Answer::Refused(Refusal::Temporary(
-                            "the broker refused it (basic.nack), as a full queue does".into(),
-                        ))
-                    })
+                    for ticket in self.tickets(nack.delivery_tag, nack.multiple) {
+                        self.refuse(ticket);
+                    }
+                }
+                Frame::Method(CONTROL, AMQPClass::Queue(queue::AMQPMethod::DeclareOk(state))) => {
+                    self.explain_refusals(state.message_count)
                 }
                 Frame::Method(_, AMQPClass::Connection(connection::AMQPMethod::Blocked(blocked))) => {
                     self.blocked = Some(format!("RabbitMQ has stopped reading: {}", blocked.reason));
                 }
                 Frame::Method(_, AMQPClass::Connection(connection::AMQPMethod::Unblocked(_))) => self.blocked = None,
                 // Its confirm follows, and neither that nor any later one may count.
-                Frame::Returned if !std::mem::replace(&mut self.queue_is_gone, true) => self.receipts.report(events),
+                Frame::Returned(_) if self.queue.is_some() => {
+                    if !std::mem::replace(&mut self.queue_is_gone, true) {
+                        self.receipts.report(events);
+                    }
+                }
+                Frame::Returned(message) => self.returned(&message),
                 Frame::Closed(_, failure) if failure.code == 406 || failure.text.contains("access to topic") => {
                     return Err(LinkError::Poisoned(format!("the broker said: {}", failure.text)));
                 }
+                // The queue has gone since, or this user may not ask about it.
+                Frame::Closed(CONTROL, _) => self.explain_refusals(u32::MAX),
                 Frame::Closed(_, failure) => return Err(failure.into()),
                 _ => {}
             }
@@ -107,6 +157,7 @@ impl Sink for RabbitSink {
         let outcome = self.read_frames(events);
         let mut void = Vec::new();
         self.receipts.report(if self.queue_is_gone { &mut void } else { events });
+        while self.returnable.pop_front_if(|(ticket, ..)| *ticket < self.receipts.oldest_ticket()).is_some() {}
         // Connecting anew declares the queue. Any sooner, the tail of this connection could land there first.
         if self.queue_is_gone && self.receipts.awaited() == 0 {
             return Err(LinkError::Down("the queue was deleted".into()));
@@ -131,8 +182,11 @@ impl SinkPort for RabbitSink {
             return Err(Refusal::TooLarge { limit: self.session.max_properties_bytes() });
         }
         match &self.queue {
-            Some(queue) => self.session.publish("", queue.as_bytes(), true, properties, &message.payload),
-            None => self.session.publish(&self.exchange, &address.name, false, properties, &message.payload),
+            Some(queue) => self.session.publish("", queue.as_bytes(), properties, &message.payload),
+            None => {
+                self.session.publish(&self.exchange, &address.name, properties, &message.payload);
+                self.returnable.push_back((self.receipts.next_ticket(), address.name.clone(), message.payload.clone()));
+            }
         }
         self.receipts.wrote_awaited();
         Ok(())

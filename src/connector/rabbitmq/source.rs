@@ -11,7 +11,10 @@ use amq_protocol::protocol::AMQPClass;
 use amq_protocol::types::AMQPValue;
 use foldhash::HashSet;
 
-use super::session::{CONTROL, DATA, Frame, NOT_FOUND, Session, method, passive_exchange, short, table, virtual_host};
+use super::session::{
+    CONTROL, DATA, Frame, NOT_FOUND, Session, classic, method, passive_exchange, passive_queue, short, table,
+    virtual_host,
+};
 use super::{NAMING, RabbitMq, properties};
 use crate::connector::endpoint::Purpose;
 use crate::connector::{Dial, Link, LinkError, Linked, Reading, Source};
@@ -75,12 +78,24 @@ pub(super) async fn open(dial: Dial, reading: Reading) -> Linked<Box<dyn Source>
     }))
 }
 
+pub(super) async fn kept(dial: Dial, removes: bool) -> Linked<Option<String>> {
+    let name = dial.name(Purpose::Source);
+    let mut session = Session::open(&dial, &name, &virtual_host(&dial)).await?;
+    let depth = session.depth(&dial, &name).await?;
+    if removes && depth.is_some() {
+        session.call(CONTROL, method!(queue::Queue::Delete { queue: short(&name) })).await??;
+    }
+    session.close();
+    let _ = session.next().await;
+    Ok(depth.map(|depth| format!("the queue `{name}`, with {depth} message(s)")))
+}
+
 /// Another consumer may be a dead connection of this service, whose messages must come back before newer ones are read.
 /// One that outlasts the broker's heartbeats is somebody else's.
 async fn await_vacancy(dial: &Dial, session: &mut Session, queue: &str) -> Linked<()> {
     let deadline = Instant::now() + dial.endpoint.patience();
     while Instant::now() < deadline {
-        match session.call(CONTROL, method!(queue::Queue::Declare { queue: short(queue), passive: true })).await?? {
+        match session.call(CONTROL, passive_queue(queue)).await?? {
             AMQPClass::Queue(amq_protocol::protocol::queue::AMQPMethod::DeclareOk(state))
                 if state.consumer_count > 0 =>
             {
@@ -107,9 +122,12 @@ async fn refuse_stream(session: &mut Session, queue: &str) -> Linked<()> {
 /// Declares the queue and a new funnel. Returns that funnel, and the old ones.
 async fn declare(dial: &Dial, session: &mut Session, queue: &str, durable: bool) -> Linked<(String, Vec<String>)> {
     session.require_exchange(dial).await?;
-    if !session.exists(dial, method!(queue::Queue::Declare { queue: short(queue), passive: true })).await? {
+    if !session.exists(dial, passive_queue(queue)).await? {
         let expiry = AMQPValue::LongLongInt(RabbitMq::of(&dial.endpoint).session_expiry.as_millis() as i64);
-        let arguments = if durable { table([("x-expires", expiry)]) } else { table([]) };
+        let mut arguments = classic();
+        if durable {
+            arguments.insert(short("x-expires"), expiry);
+        }
         session
             .call(
                 CONTROL,

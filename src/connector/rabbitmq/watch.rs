@@ -1,36 +1,29 @@
 //! The bindings on the topic exchange: changes from the event exchange, snapshots from the management API.
 
 use std::convert::Infallible;
-use std::sync::Arc;
 use std::time::Duration;
 
 use amq_protocol::protocol::{AMQPClass, queue};
 use amq_protocol::types::AMQPValue;
 use foldhash::HashSet;
-use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
-use serde::Deserialize;
-use tokio::time::{Instant, sleep, timeout_at};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
 use tracing::warn;
 
-use super::session::{DATA, Delivery, Frame, Session, login, method, short, virtual_host};
-use super::{NAMING, properties};
+use super::frames::Delivery;
+use super::management::{Binding, Management};
+use super::session::{DATA, Frame, Session, classic, method, short, virtual_host};
+use super::{NAMING, properties, tables};
 use crate::connector::endpoint::{Holder, Purpose};
 use crate::connector::subscription_counts::SubscriptionCounts;
 use crate::connector::watcher::poll_pause;
-use crate::connector::{Dial, Endpoint, InterestSet, LinkError, Linked, RabbitMq};
+use crate::connector::{Dial, InterestSet, LinkError, Linked, RabbitMq};
 use crate::demand::Knowledge;
-use crate::net::http;
 use crate::topic::Filter;
 
 const EVENT_EXCHANGE: &str = "amq.rabbitmq.event";
 const SNAPSHOT_INTERVAL: Duration = Duration::from_secs(30);
-const MAX_SNAPSHOT_BYTES: usize = 512 << 20;
-
-#[derive(Deserialize, PartialEq, Eq, Hash)]
-struct Binding {
-    destination: String,
-    routing_key: String,
-}
+/// How long the broker may take to report the watcher's own binding.
+const SELF_TEST: Duration = Duration::from_secs(2);
 
 impl Binding {
     /// Levels after a `#` cannot narrow a filter, so they are left to the broker.
@@ -46,22 +39,16 @@ enum Change {
     Unclear,
 }
 
-pub async fn run(
-    dial: Dial,
-    management: Option<Arc<Endpoint>>,
-    interval: Duration,
-    interest: &InterestSet,
-) -> Linked<Infallible> {
-    let mut counts = SubscriptionCounts::new(interest);
-    let management = management.map(|endpoint| Management::new(&dial, dial.through(endpoint))).transpose()?;
+pub async fn run(dial: Dial, interval: Duration, interest: &InterestSet) -> Linked<Infallible> {
+    let (mut counts, management) = (SubscriptionCounts::new(interest), Management::of(&dial));
     let mut session = match (listen(&dial).await, &management) {
         (Err(LinkError::Refused(cause)), Some(management)) => {
             warn!("polling bindings, since {cause}");
             loop {
-                let began = Instant::now();
-                counts.replace(management.bindings(&dial).await?, Binding::filter);
+                let (bindings, pause) = snapshot(&dial, management, interval).await?;
+                counts.replace(bindings, Binding::filter);
                 counts.conclude(None);
-                sleep(poll_pause(interval, began.elapsed())).await;
+                sleep(pause).await;
             }
         }
         (session, _) => session?,
@@ -71,7 +58,7 @@ pub async fn run(
             "bindings older than the relay's connection cannot be listed; set `demand.managementUrl`".into(),
         ));
     }
-    let mut snapshot_due = Instant::now();
+    let (mut snapshot_due, mut pause) = (Instant::now(), interval);
     loop {
         let mut changes = Vec::new();
         let waiting = snapshot_due > Instant::now();
@@ -79,24 +66,25 @@ pub async fn run(
             changes.extend(timeout_at(snapshot_due, next_change(&dial, &mut session)).await.ok().transpose()?);
         } else if let Some(management) = &management {
             // Changes made meanwhile are applied after the snapshot. Each is a statement, so repeating one is harmless.
-            let mut snapshot = std::pin::pin!(management.bindings(&dial));
-            let bindings = loop {
+            let mut snapshot = std::pin::pin!(snapshot(&dial, management, interval));
+            let (bindings, rest) = loop {
                 tokio::select! {
                     bindings = &mut snapshot => break bindings?,
                     change = next_change(&dial, &mut session) => changes.push(change?),
                 }
             };
+            pause = rest;
             counts.replace(bindings, Binding::filter);
             counts.conclude(None);
         }
         if !waiting {
-            snapshot_due = Instant::now() + SNAPSHOT_INTERVAL;
+            snapshot_due = Instant::now() + SNAPSHOT_INTERVAL.max(pause);
         }
         for change in changes {
             match change {
                 Change::Bound(binding) => counts.insert(binding, Binding::filter),
                 Change::Unbound(binding) => counts.remove(&binding),
-                Change::Unclear => snapshot_due = snapshot_due.min(Instant::now() + interval),
+                Change::Unclear => snapshot_due = snapshot_due.min(Instant::now() + pause),
             }
         }
     }
@@ -106,8 +94,9 @@ pub async fn run(
 async fn listen(dial: &Dial) -> Linked<Session> {
     let attempt = async {
         let mut session = Session::open(dial, &dial.name(Purpose::Watch), "/").await?;
-        let declared =
-            session.call(DATA, method!(queue::Queue::Declare { exclusive: true, auto_delete: true })).await??;
+        let declared = session
+            .call(DATA, method!(queue::Queue::Declare { exclusive: true, auto_delete: true, arguments: classic() }))
+            .await??;
         let AMQPClass::Queue(queue::AMQPMethod::DeclareOk(queue::DeclareOk { queue, .. })) = declared else {
             return Err(LinkError::Down("the broker did not declare a queue".into()));
         };
@@ -120,6 +109,8 @@ async fn listen(dial: &Dial) -> Linked<Session> {
             session.call(DATA, bind).await??;
         }
         session.call(DATA, method!(basic::Basic::Consume { queue, no_ack: true })).await??;
+        let silent = |_| LinkError::Refused("the broker does not report the watcher's own binding".into());
+        timeout(SELF_TEST, first_binding(&mut session)).await.map_err(silent)??;
         Ok(session)
     };
     attempt.await.map_err(|error| match error {
@@ -129,6 +120,20 @@ async fn listen(dial: &Dial) -> Linked<Session> {
         )),
         other => other,
     })
+}
+
+/// Some versions leave the events off without a word. Where they are on, the second binding is reported under the first.
+async fn first_binding(session: &mut Session) -> Linked<()> {
+    loop {
+        if let Frame::Delivery(event) = session.next().await?
+            && properties::parse(&event.properties)
+                .headers()
+                .as_ref()
+                .is_some_and(|all| all.contains_key("source_name"))
+        {
+            return Ok(());
+        }
+    }
 }
 
 async fn next_change(dial: &Dial, session: &mut Session) -> Linked<Change> {
@@ -148,7 +153,7 @@ async fn next_change(dial: &Dial, session: &mut Session) -> Linked<Change> {
 fn read_event(dial: &Dial, event: &Delivery) -> Option<Change> {
     let properties = properties::parse(&event.properties);
     let headers = properties.headers().as_ref()?.inner();
-    let header = |name: &str| headers.get(name).and_then(properties::text);
+    let header = |name: &str| headers.get(name).and_then(tables::text);
     let exchange = header(if event.key == "exchange.deleted" { "name" } else { "source_name" })?;
     if header("vhost")? != virtual_host(dial) || exchange != RabbitMq::of(&dial.endpoint).exchange {
         return None;
@@ -166,47 +171,10 @@ fn read_event(dial: &Dial, event: &Delivery) -> Option<Change> {
     })
 }
 
-struct Management {
-    client: reqwest::Client,
-    url: String,
-    dial: Dial,
-}
-
-impl Management {
-    fn new(broker: &Dial, dial: Dial) -> Linked<Self> {
-        let timeout = (dial.endpoint.heartbeat * 2).max(Duration::from_secs(10));
-        let client = http::client(dial.url(), &dial.endpoint.tls, timeout).map_err(LinkError::Refused)?;
-        let [host, exchange] = [&virtual_host(broker), &RabbitMq::of(&broker.endpoint).exchange]
-            .map(|name| utf8_percent_encode(name, NON_ALPHANUMERIC).to_string());
-        let url = format!(
-            "{}/api/exchanges/{host}/{exchange}/bindings/source?columns=destination,routing_key",
-            dial.url().as_str().trim_end_matches('/')
-        );
-        Ok(Self { client, url, dial })
-    }
-
-    async fn bindings(&self, broker: &Dial) -> Linked<HashSet<Binding>> {
-        let failed =
-            |cause: String| format!("the management API at {} cannot list bindings: {cause}", self.dial.endpoint);
-        let (user, password) = login(&self.dial)?;
-        let response = self.client.get(&self.url).basic_auth(user, Some(password)).send().await;
-        let response = response.map_err(|error| LinkError::Down(failed(http::failure(error))))?;
-        match response.status() {
-            status if status.is_success() => {}
-            status if status.is_server_error() => return Err(LinkError::Down(failed(status.to_string()))),
-            status => {
-                let remedy = match status {
-                    reqwest::StatusCode::NOT_FOUND => {
-                        "write `managementUrl` without `/api`, and check the virtual host and `exchange`"
-                    }
-                    _ => "check the login, and that the user has the tag `management` and this virtual host",
-                };
-                return Err(LinkError::Refused(failed(format!("{status}; {remedy}"))));
-            }
-        }
-        let body = http::body(response, MAX_SNAPSHOT_BYTES).await.map_err(|cause| LinkError::Down(failed(cause)))?;
-        let bindings: Vec<Binding> = serde_json::from_str(&String::from_utf8_lossy(&body))
-            .map_err(|error| LinkError::Refused(failed(error.to_string())))?;
-        Ok(bindings.into_iter().filter(|binding| broker.holder(&binding.destination) == Holder::Subscriber).collect())
-    }
+/// The subscribers' bindings, and how long the broker is to be left alone after that.
+async fn snapshot(dial: &Dial, management: &Management, interval: Duration) -> Linked<(HashSet<Binding>, Duration)> {
+    let began = Instant::now();
+    let (bindings, bytes) = management.bindings().await?;
+    let subscribers = bindings.into_iter().filter(|binding| dial.holder(&binding.destination) == Holder::Subscriber);
+    Ok((subscribers.collect(), poll_pause(interval, began.elapsed(), bytes)))
 }

@@ -42,6 +42,9 @@ impl Connector for Redis {
     }
 
     fn narrowest(&self, pattern: &Pattern) -> Vec<Pattern> {
+        if pattern.redis_start().is_some() {
+            return vec![pattern.clone()];
+        }
         pattern.cover().split_open_end().into_iter().map(Pattern::from).collect()
     }
 

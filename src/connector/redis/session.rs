@@ -1,4 +1,4 @@
-//! One RESP2 connection. Pub/sub needs only flat replies, which are read here without copying.
+//! One RESP2 connection. Replies are read without copying, and arrays within arrays are flattened.
 
 use std::net::SocketAddr;
 use std::ops::Range;
@@ -16,6 +16,36 @@ pub(super) enum Reply {
     One(Bytes),
     Many(Vec<Bytes>),
     Error(String),
+}
+
+/// What a node is, as it answers [`Session::ask_role`].
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Role {
+    Primary,
+    /// What is published on it reaches neither its primary nor the other replicas.
+    Replica,
+    /// Any node passes a message on to all the others.
+    ClusterNode,
+}
+
+impl Role {
+    /// `None` if the server will not say.
+    pub fn of(reply: &Reply) -> Option<Self> {
+        let Reply::Many(words) = reply else { return None };
+        let says = |key: &str, value: &str| words.windows(2).any(|pair| pair[0] == key && pair[1] == value);
+        Some(if says("mode", "cluster") {
+            Self::ClusterNode
+        } else if says("role", "replica") || words.first().is_some_and(|role| role == "slave") {
+            Self::Replica
+        } else {
+            Self::Primary
+        })
+    }
+
+    pub fn require_primary(role: Option<Self>) -> Linked<()> {
+        let remedy = "it is a replica, whose messages do not reach its primary; list the primary in `url`";
+        if role == Some(Self::Replica) { Err(LinkError::Down(remedy.into())) } else { Ok(()) }
+    }
 }
 
 pub(super) struct Session {
@@ -37,6 +67,16 @@ impl Session {
             return Err(LinkError::bad_login());
         }
         Ok(session)
+    }
+
+    /// The node's role, with the command that gives it. Every user may say `HELLO`, which came with Redis 6.
+    pub async fn ask_role(&mut self) -> Linked<(Option<Role>, &'static [&'static str])> {
+        for command in [&["HELLO", "2"][..], &["ROLE"]] {
+            if let Some(role) = Role::of(&self.call(command).await?) {
+                return Ok((Some(role), command));
+            }
+        }
+        Ok((None, &["PING"]))
     }
 
     pub fn send(&mut self, command: &[impl AsRef<[u8]>]) {
@@ -96,10 +136,18 @@ pub(super) fn decode(input: &mut BytesMut) -> Linked<Option<Reply>> {
         }));
     }
     let mut ranges = Vec::new();
-    for _ in 0..length(&input[text])?.unwrap_or(0) {
-        let Some((range, next)) = scalar(input, end)? else { return Ok(None) };
-        ranges.push(range);
-        end = next;
+    let mut left = length(&input[text])?.unwrap_or(0);
+    while left > 0 {
+        left -= 1;
+        if input.get(end) == Some(&b'*') {
+            let Some((_, count, next)) = line(input, end) else { return Ok(None) };
+            left = left.saturating_add(length(&input[count])?.unwrap_or(0));
+            end = next;
+        } else {
+            let Some((range, next)) = scalar(input, end)? else { return Ok(None) };
+            ranges.push(range);
+            end = next;
+        }
     }
     let whole = input.split_to(end).freeze();
     Ok(Some(Reply::Many(ranges.into_iter().map(|range| whole.slice(range)).collect())))

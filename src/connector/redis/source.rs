@@ -5,20 +5,24 @@ use std::task::Context;
 
 use foldhash::HashMap;
 
-use super::session::{PING, Reply, Session, decode};
+use super::session::{PING, Reply, Role, Session, decode};
 use crate::connector::own_subscriptions::OwnSubscriptions;
 use crate::connector::{Dial, Link, Linked, Source};
 use crate::demand::{Step, Tag};
 use crate::engine::{SourceEvent, SourcePort};
-use crate::topic::{Action, Filter, Message, Naming};
+use crate::topic::{Action, Message, Naming, Pattern};
 
 const CHANNEL_TAG: Tag = 1;
 /// Starts a pattern among the relay's own subscriptions. A channel starts with a space there.
 pub(super) const PATTERN_MARK: char = '*';
 
+const NODE_LOCAL: &str = "in a Redis cluster, keyspace notifications reach only the subscribers of the key's own node, so \
+    most would be missed; have the writers publish to a channel instead";
+
 struct RedisSource {
     session: Session,
     naming: Naming,
+    is_clustered: bool,
     own: OwnSubscriptions,
     /// A glob's `*` also crosses separators, so two filters can share one. Each has its tag and its count of filters.
     patterns: HashMap<Vec<u8>, (Tag, usize)>,
@@ -30,18 +34,22 @@ struct RedisSource {
 #[derive(Default)]
 struct Expected {
     request: Option<u64>,
+    /// Why the request was not even made.
+    refusal: Option<String>,
     /// The holding that the request is about, and whether it is to unsubscribe.
     ends: Option<(String, bool)>,
 }
 
 pub(super) async fn open(dial: Dial) -> Linked<Box<dyn Source>> {
     let mut session = Session::open(&dial).await?;
+    let is_clustered = session.ask_role().await?.0 == Some(Role::ClusterNode);
     session.wire.ping = PING.into();
     let own = OwnSubscriptions::new(session.peer, String::new(), !dial.identity.mark.is_empty());
     let (patterns, expected) = Default::default();
     Ok(Box::new(RedisSource {
         session,
         naming: dial.endpoint.naming(),
+        is_clustered,
         own,
         patterns,
         last_tag: CHANNEL_TAG,
@@ -50,7 +58,12 @@ pub(super) async fn open(dial: Dial) -> Linked<Box<dyn Source>> {
 }
 
 impl RedisSource {
-    fn glob(&self, filter: &Filter) -> Option<String> {
+    fn glob(&self, pattern: &Pattern) -> Option<String> {
+        if let Some(start) = pattern.redis_start() {
+            let is_plain = |c: &char| (c.is_ascii_alphanumeric() || *c == '_') && *c != self.naming.separator;
+            return Some(start.chars().take_while(is_plain).chain(['*']).collect());
+        }
+        let filter = pattern.cover();
         let literal = |level| Some(self.naming.level_to_name(level)?.chars().flat_map(quoted).collect());
         let levels: Option<Vec<String>> =
             filter.levels().map(|level| level.map_or(Some("*".into()), literal)).collect();
@@ -69,6 +82,13 @@ impl RedisSource {
         }
         self.own.set(holding, false);
     }
+}
+
+fn names_notifications(pattern: &Pattern) -> bool {
+    let start = pattern.redis_start().unwrap_or(pattern.cover().prefix());
+    ["__keyspace@", "__keyevent@", "__subkey"]
+        .iter()
+        .any(|name| start.starts_with(name) || (pattern.redis_start().is_some() && name.starts_with(start)))
 }
 
 fn quoted(c: char) -> impl Iterator<Item = char> {
@@ -104,8 +124,8 @@ impl Source for RedisSource {
                 _ => None,
             };
             self.session.wire.keep_alive.answered();
-            let Expected { request, ends } = self.expected.pop_front().unwrap_or_default();
-            let refusal = refusal.filter(|_| ends.is_some());
+            let Expected { request, refusal: own, ends } = self.expected.pop_front().unwrap_or_default();
+            let refusal = refusal.filter(|_| ends.is_some()).or(own);
             if let Some((holding, unsubscribed)) = ends.filter(|(_, unsubscribed)| *unsubscribed || refusal.is_some()) {
                 self.end(&holding, !unsubscribed);
             }
@@ -120,14 +140,15 @@ impl SourcePort for RedisSource {
         let subscribe = matches!(step, Step::Subscribe(_));
         let mut command = None;
         let mut tag = 0;
-        if let Step::Subscribe(pattern) | Step::Unsubscribe(pattern) = step {
+        let is_local = self.is_clustered && subscribe && step.pattern().is_some_and(names_notifications);
+        if !is_local && let Step::Subscribe(pattern) | Step::Unsubscribe(pattern) = step {
             if let Some(path) = pattern.as_path() {
                 tag = CHANNEL_TAG;
                 command = self
                     .naming
                     .to_name(path)
                     .map(|channel| (if subscribe { "SUBSCRIBE" } else { "UNSUBSCRIBE" }, ' ', channel));
-            } else if let Some(glob) = self.glob(pattern.cover()) {
+            } else if let Some(glob) = self.glob(pattern) {
                 self.last_tag = self.last_tag.checked_add(1).unwrap_or(CHANNEL_TAG + 1);
                 let (own_tag, users) = self.patterns.entry(glob.clone().into()).or_insert((self.last_tag, 0));
                 tag = *own_tag;
@@ -151,7 +172,7 @@ impl SourcePort for RedisSource {
                 None
             }
         };
-        self.expected.push_back(Expected { request: Some(number), ends });
+        self.expected.push_back(Expected { request: Some(number), refusal: is_local.then(|| NODE_LOCAL.into()), ends });
         tag
     }
 }

@@ -8,9 +8,9 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use foldhash::{HashMap, HashSet};
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, sleep_until};
 
-use super::session::{Reply, Session};
+use super::session::{Reply, Role, Session};
 use super::source::PATTERN_MARK;
 use crate::connector::own_subscriptions::OwnSubscriptions;
 use crate::connector::subscription_counts::SubscriptionCounts;
@@ -33,10 +33,12 @@ pub async fn run(dial: Dial, interval: Duration, interest: &InterestSet) -> Link
     let (mut next_discovery, mut undiscovered) = (Instant::now(), None);
     loop {
         if next_discovery <= Instant::now() {
+            // A replica lists neither its primary's subscribers nor the other replicas'.
+            Role::require_primary(first.ask_role().await?.0)?;
             undiscovered = (!discover(&dial, &mut first, &mut others).await?).then_some(NO_DISCOVERY);
             next_discovery = Instant::now() + DISCOVERY_INTERVAL;
         }
-        let began = Instant::now();
+        let (began, received) = (Instant::now(), received_bytes(&first, &others));
         let mut channels = HashSet::default();
         let mut unnamed = survey(&mut first, &mut channels).await?;
         for ((host, port), node) in &mut others {
@@ -50,11 +52,22 @@ pub async fn run(dial: Dial, interval: Duration, interest: &InterestSet) -> Link
                 Some(reason)
             }));
         }
+        let pause = poll_pause(interval, began.elapsed(), received_bytes(&first, &others).saturating_sub(received));
         channels.retain(|channel: &Bytes| std::str::from_utf8(channel).is_ok());
         counts.replace(channels, |channel| Filter::exact(&naming.to_path(channel).unwrap_or_default()));
         counts.conclude(unnamed.or(undiscovered.map(String::from)));
-        sleep(poll_pause(interval, began.elapsed())).await;
+        // A node that dies in a long pause must not pass for one whose subscribers stay as they are.
+        let end = Instant::now() + pause;
+        while end > Instant::now() + DISCOVERY_INTERVAL {
+            sleep(DISCOVERY_INTERVAL).await;
+            first.call(&["PING"]).await?;
+        }
+        sleep_until(end).await;
     }
+}
+
+fn received_bytes(first: &Session, others: &Others) -> usize {
+    others.values().flatten().chain([first]).map(|session| session.wire.received_bytes).sum()
 }
 
 /// Adds a node's channels, and says why it may have other subscribers.

@@ -11,6 +11,9 @@ use super::value::Kind;
 use super::xml::{self, Element};
 use crate::payload::{decode_text, json};
 
+/// The field that marks a deletion. It is in the payload, since not every server has headers.
+const ACTION: &str = "__action";
+
 #[derive(Debug, Default)]
 pub struct Typed {
     pub records: Vec<Result<Vec<u8>, Misfit>>,
@@ -28,7 +31,7 @@ pub struct Misfit {
 
 enum Value<'a> {
     Text(Cow<'a, str>),
-    /// JSON that is neither a string nor a pair with a `value`.
+    /// JSON that is neither a string nor an object with a `value`.
     Json(&'a str),
     Nested,
 }
@@ -57,16 +60,22 @@ impl Typed {
         let wraps = |(name, inner): &&(Cow<str>, &str)| {
             matches!(&**name, "result" | "records")
                 && inner.starts_with(['{', '['])
-                && matches!(json_value(inner), Value::Json(_))
+                && !is_wrapped_field(inner)
                 && (!table.has_column(name)
                     || fields.iter().all(|(other, _)| other == name || !table.has_column(other)))
         };
         if let Some((_, inner)) = fields.iter().find(wraps).filter(|_| may_wrap) {
+            // Only the error is set aside, so that resending it repeats no record.
+            if let Some((name, error)) = fields.iter().find(|(name, raw)| is_error(name, raw)) {
+                let cause = format!("the records came with an error, so some may be missing: {error:.300}");
+                self.refuse(table, &format!(r#"{{"{name}":{error}}}"#), &cause);
+            }
             return self.add_json(table, inner, false);
         }
-        if fields.iter().any(|(name, _)| name == "error")
-            && fields.iter().all(|(name, _)| matches!(&**name, "error" | "status") && !table.has_column(name))
-        {
+        let is_reply =
+            fields.iter().all(|(name, _)| matches!(&**name, "error" | "errors" | "status") && !table.has_column(name))
+                && fields.iter().any(|(name, _)| name != "status");
+        if is_reply || fields.iter().any(|(name, raw)| name == "__error" && is_error(name, raw)) {
             self.refuse(table, text, "it is an error reply");
             return Ok(());
         }
@@ -83,16 +92,13 @@ impl Typed {
             let flaw = match record.name() {
                 // An update set lists clean-ups of related tables beside its record.
                 _ if wraps && action == "delete_multiple" => continue,
-                _ if action.eq_ignore_ascii_case("delete") => "it is a deletion, not a record".into(),
                 "error" if table.name != "error" => "it is an error reply".into(),
                 name if record.children.is_empty() => format!("`<{name}>` holds no fields"),
                 name if names_table && name != table.name => format!("`<{name}>` belongs to another table"),
                 _ => {
-                    self.add(
-                        table,
-                        record.source,
-                        record.children.iter().map(|field| (field.name(), xml_value(field))),
-                    );
+                    let mark = action.eq_ignore_ascii_case("delete").then(|| (ACTION, Value::Text("DELETE".into())));
+                    let fields = record.children.iter().map(|field| (field.name(), xml_value(field)));
+                    self.add(table, record.source, mark.into_iter().chain(fields));
                     continue;
                 }
             };
@@ -113,7 +119,7 @@ impl Typed {
                 return Err(format!("table `{}`, field `{name}`: it is given twice", table.name));
             }
             let column = table.columns.get(name);
-            if column.is_none() && !name.starts_with("dv_") {
+            if column.is_none() && !name.starts_with("dv_") && name != ACTION {
                 self.drift.push(name.into());
             }
             if out.len() > 1 {
@@ -144,10 +150,25 @@ fn write_value(kind: Kind, value: &Value, out: &mut Vec<u8>) -> Result<(), Strin
     kind.write(text, out).map_err(|expected| format!("`{text:.60}` {expected}"))
 }
 
+fn members(raw: &str) -> Vec<(Cow<'_, str>, &str)> {
+    let object = raw.starts_with('{').then(|| serde_json::from_str::<Fields>(raw).ok()).flatten();
+    object.map_or(Vec::new(), |Fields(members)| members)
+}
+
+/// Tells a field named `result` from a wrapper around a record, which may well have a column named `value`.
+fn is_wrapped_field(raw: &str) -> bool {
+    let members = members(raw);
+    let describes = |name: &str| matches!(name, "value" | "link") || name.starts_with("display_value");
+    members.iter().any(|(name, _)| name == "value") && members.iter().all(|(name, _)| describes(name))
+}
+
+fn is_error(name: &str, raw: &str) -> bool {
+    let is_empty = || matches!(&*raw.split_whitespace().collect::<String>(), "null" | "false" | r#""""# | "{}" | "[]");
+    matches!(name, "error" | "errors" | "__error") && !is_empty()
+}
+
 fn json_value(raw: &str) -> Value<'_> {
-    let pair = raw.starts_with('{').then(|| serde_json::from_str::<Fields>(raw).ok()).flatten();
-    let is_pair = |Fields(members): &Fields| members.iter().all(|(name, _)| is_pair_member(name));
-    let inner = pair.filter(is_pair).and_then(|Fields(members)| members.into_iter().find(|(name, _)| name == "value"));
+    let inner = members(raw).into_iter().find(|(name, _)| name == "value");
     let raw = inner.map_or(raw, |(_, value)| value);
     match raw.strip_prefix('"').and_then(|raw| raw.strip_suffix('"')) {
         Some(plain) if !plain.contains('\\') => Value::Text(plain.into()),
@@ -158,14 +179,10 @@ fn json_value(raw: &str) -> Value<'_> {
 
 fn xml_value<'a>(field: &'a Element) -> Value<'a> {
     let inner = field.children.iter().find(|child| child.name() == "value");
-    match inner.filter(|_| field.children.iter().all(|child| is_pair_member(child.name()))).unwrap_or(field) {
+    match inner.unwrap_or(field) {
         leaf if leaf.children.is_empty() => Value::Text(Cow::Borrowed(&leaf.text)),
         _ => Value::Nested,
     }
-}
-
-fn is_pair_member(name: &str) -> bool {
-    matches!(name, "value" | "link" | "display_value")
 }
 
 /// An object's members in order, with their values unparsed.
