@@ -80,3 +80,22 @@ async fn a_stream_that_keeps_a_few_messages_a_subject_gives_the_last_of_each() {
     reader.gets(&["fx/a=4"]).await;
     assert_eq!(current(&target, "fx/a").await.as_deref(), Some("4"));
 }
+
+/// A server closes a link for which it holds more than 64 MB.
+#[tokio::test]
+async fn large_messages_are_read_a_few_at_a_time() {
+    let source = Broker::with_stream(json!({"max_msgs_per_subject": 1})).await;
+    let (client, target) = (async_nats::connect(source.url()).await.unwrap(), Broker::start(Kind::Redis).await);
+    for n in 0..150 {
+        put(&client, &format!("fx.{n}"), &"x".repeat(900_000)).await;
+    }
+    for rules in [json!({}), on_demand("fx")] {
+        let (proxy, through) = source.proxied().await;
+        proxy.set(Fault::Delay(std::time::Duration::from_millis(5)));
+        let to = merged(target.config(), json!({"demand": {"leasesOnly": true}}));
+        let relay = Relay::ready(bridge(through, to, merged(rules, json!({"sourceStream": "FX"})))).await;
+        fetch(http().put(relay.url("/api/leases/all")).body(r#"{"selector": "?fx//"}"#)).await;
+        relay.delivers(150).await;
+    }
+    assert_eq!(source.monitor("varz").await["slow_consumers"], 0);
+}

@@ -8,8 +8,6 @@ use serde_json::{Value, json};
 use topic_relay::connector::{Dial, Endpoint, Publisher};
 use topic_relay::topic::{Action, Filter, Message};
 
-use crate::brokers::nats_cluster;
-use crate::chaos::ask_jetstream;
 use crate::support::*;
 
 /// Publishes numbered messages quickly, each padded to `size`, on `fx/0` to `fx/2` in turn.
@@ -28,7 +26,7 @@ async fn publish_all(server: &Broker, messages: impl Iterator<Item = (String, Me
     Publisher::connect(dial, Filter::branch("fx")).await.unwrap().publish(messages).await.unwrap();
 }
 
-fn number(got: &Got) -> u32 {
+pub fn number(got: &Got) -> u32 {
     std::str::from_utf8(got.payload[..got.payload.len().min(10)].trim_ascii()).unwrap().parse().unwrap()
 }
 
@@ -46,19 +44,19 @@ pub async fn drain(client: &mut Client, numbers: RangeInclusive<u32>) -> usize {
     repeats
 }
 
-fn fanout(source: Value, targets: &[(&str, Value)], application: Value) -> Value {
+pub fn fanout(source: Value, targets: &[(&str, Value)], application: Value) -> Value {
     let members: Vec<Value> = targets.iter().map(|(name, _)| json!({"name": name, "sharedConfigName": name})).collect();
     let servers: Vec<Value> =
         targets.iter().cloned().chain([("source", source)]).map(|(name, server)| shared(name, server)).collect();
     json!({"diffusion": {"listen": "127.0.0.1:0"}, "sharedConfigs": servers, "services": [service("s", "source", merged(json!({"fanout": members}), application))]})
 }
 
-fn target(service: &Value) -> &Value {
+pub fn target(service: &Value) -> &Value {
     &service["targets"][0]
 }
 
 /// A relay from `source` to a NATS server that it cannot reach yet, and a subscriber there.
-async fn behind_an_outage(source: &Broker, application: Value, prelude: &str) -> (Relay, Proxy, Client, Broker) {
+pub async fn behind_an_outage(source: &Broker, application: Value, prelude: &str) -> (Relay, Proxy, Client, Broker) {
     let server = Broker::start(Kind::Nats).await;
     let (proxy, through) = server.proxied().await;
     proxy.set(Fault::Down);
@@ -164,150 +162,6 @@ async fn nothing_is_acknowledged_before_the_target_confirms(kind: Kind) {
     pour(&source, 1001..=1100, 0).await;
     relay.launch().await;
     assert!(drain(&mut client, 501..=1100).await <= 20, "only Mosquitto's window of 20 was in flight");
-}
-
-#[tokio::test]
-async fn a_stream_confirms_what_it_stores_and_what_it_refuses_is_retried_then_set_aside() {
-    let (source, server) =
-        (Broker::start(Kind::Redis).await, Broker::with_stream(json!({"max_msgs": 2, "discard": "new"})).await);
-    let relay = Relay::ready(bridge(
-        source.config(),
-        server.config(),
-        merged(always("?.*//"), json!({"publicationRetries": 2, "retryIntervalMs": 20})),
-    ))
-    .await;
-    pour(&source, 1..=4, 0).await;
-    relay
-        .reports("two are refused", |service| {
-            target(service)["dropped"]["refused"] == 2 && target(service)["delivered"] == 2
-        })
-        .await;
-    let mut client = server.subscriber("other").await;
-    source.client().await.publish("other", "1").await;
-    client.gets(&["other=1"]).await;
-    let listed = relay.ask(&["set-aside", "list"]).await;
-    assert!(listed.contains("default:2") && listed.contains("maximum messages exceeded"), "{listed}");
-
-    async_nats::connect(server.url()).await.unwrap().request("$JS.API.STREAM.PURGE.FX", "".into()).await.unwrap();
-    client.subscribe("fx/#").await;
-    relay.ask(&["set-aside", "discard", "s", "default:1"]).await;
-    relay.ask(&["set-aside", "resend", "s"]).await;
-    client.gets(&["fx/1=4"]).await;
-    relay
-        .reports("nothing is left aside", |service| service["setAside"] == 0 && target(service)["delivered"] == 4)
-        .await;
-}
-
-#[tokio::test]
-async fn a_stream_whose_node_is_down_is_waited_for_across_a_restart_and_uses_no_retries() {
-    let (source, mut nodes) = (Broker::start(Kind::Mqtt).await, nats_cluster().await);
-    let urls: Vec<_> = nodes.iter().map(Broker::url).collect();
-    let client = async_nats::connect(&urls).await.unwrap();
-    let ask = async |what: &str, body: Value| {
-        ask_jetstream(&client, format!("$JS.API.STREAM.{what}"), body.to_string()).await
-    };
-    let create = async || ask("CREATE.FX", json!({"name": "FX", "subjects": ["fx.>"]})).await;
-    let made = until("the stream exists", create, |reply| reply["cluster"]["leader"].is_string()).await;
-    let home = nodes.iter().position(|node| node.is_named(&made["cluster"]["leader"])).unwrap();
-    let rules = merged(always("?fx//"), json!({"publicationRetries": 1, "retryIntervalMs": 20}));
-    let mut relay = Relay::ready(bridge(source.config(), nodes[(home + 1) % 3].config(), rules)).await;
-    pour(&source, 1..=10, 0).await;
-    relay.reports("the first are stored", |service| target(service)["delivered"] == 10).await;
-    nodes[home].stop().await;
-    let probe = async || client.request("fx.probe", "".into()).await.err().map(|error| error.kind());
-    until("the cluster has noticed", probe, |error| *error == Some(async_nats::RequestErrorKind::NoResponders)).await;
-    pour(&source, 11..=20, 0).await;
-    relay.is_unready("the stream does not answer").await;
-    relay.kill();
-    relay.launch().await;
-    relay.is_unready("cannot say which subjects").await;
-    pour(&source, 21..=30, 0).await;
-    nodes[home].launch().await;
-    let service = relay.reports("all are confirmed", |service| target(service)["delivered"] == 20).await;
-    let stored = async || ask("INFO.FX", json!({})).await["state"]["messages"].as_u64();
-    assert_eq!((until("it answers", stored, Option::is_some).await, &service["setAside"]), (Some(30), &json!(0)));
-}
-
-#[tokio::test]
-async fn a_burst_gets_through_a_short_queue_that_is_being_read() {
-    let (source, rabbit) = (Broker::start(Kind::Nats).await, Broker::start(Kind::RabbitMq).await);
-    let arguments = json!({"x-max-length": 50, "x-overflow": "reject-publish"});
-    rabbit.rabbit(Method::PUT, "queues/VHOST/short", json!({"arguments": arguments})).await;
-    let member = json!({"name": "m", "sharedConfigName": "rabbit", "queue": "short"});
-    let rules = merged(always("?fx//"), json!({"fanout": [member], "retryIntervalMs": 2000}));
-    let relay = Relay::ready(fanout(source.config(), &[("rabbit", rabbit.config())], rules)).await;
-    let mut client = rabbit.client().await;
-    pour(&source, 1..=1000, 0).await;
-    relay.is_unready("refuses messages").await;
-    client.consume("short").await;
-    relay.reports("all are taken", |service| target(service)["delivered"] == 1000).await;
-}
-
-#[tokio::test]
-async fn a_copy_into_the_same_stream_is_not_taken_for_a_duplicate() {
-    let server = Broker::with_stream(json!({"subjects": ["fx.>", "copy.>"]})).await;
-    let rules = merged(always("?fx//"), json!({"topicMappingFunction": "copy/<path(0)>"}));
-    let relay = Relay::ready(bridge(server.config(), server.config(), rules)).await;
-    let client = async_nats::connect(server.url()).await.unwrap();
-    let mut headers = async_nats::HeaderMap::new();
-    headers.insert("Nats-Msg-Id", "7");
-    for _ in 0..2 {
-        client.request_with_headers("fx.a", headers.clone(), "1".into()).await.unwrap();
-    }
-    relay.reports("both are confirmed", |service| target(service)["delivered"] == 2).await;
-    let info = client.request("$JS.API.STREAM.INFO.FX", "".into()).await.unwrap();
-    assert_eq!(serde_json::from_slice::<Value>(&info.payload).unwrap()["state"]["messages"], 2, "one and its copy");
-}
-
-#[tokio::test]
-async fn a_refused_value_does_not_end_up_over_a_newer_one() {
-    let (source, server) = (Broker::start(Kind::Relay).await, Broker::start(Kind::Mqtt).await);
-    let (proxy, through) = server.proxied().await;
-    let rules = merged(always("?fx//"), json!({"retryIntervalMs": 20}));
-    let relay = Relay::ready(bridge(source.config(), through, rules)).await;
-    let (mut client, mut publisher) = (server.subscriber("fx/#").await, source.client().await);
-    publisher.retain("fx/a", "0").await;
-    relay.reports("the link is quiet", |service| target(service)["delivered"] == 1).await;
-    proxy.set(Fault::RepliesHeld);
-    publisher.retain("fx/a", "1").await;
-    publisher.retain("fx/a", "2").await;
-    client.gets(&["fx/a=0", "fx/a=1", "fx/a=2"]).await;
-    proxy.set(Fault::RefuseOneAck);
-    client.gets(&["fx/a=1", "fx/a=2"]).await;
-    relay.reports("each counts once", |service| target(service)["delivered"] == 3).await;
-}
-
-#[tokio::test]
-async fn a_publish_that_is_denied_is_set_aside_at_once_and_survives_a_restart() {
-    let cases = [
-        (
-            Kind::Relay,
-            r#"{"users": [{"principal": "u", "password": "p", "write": ["fx/1"]}]}"#,
-            json!({"principal": "u", "password": "p"}),
-        ),
-        (Kind::Mqtt, "acl_file acl", json!({})),
-        (
-            Kind::Nats,
-            r#"no_auth_user: u, authorization { users: [{user: u, password: p, permissions: {publish: ["fx.1"]}}] }"#,
-            json!({}),
-        ),
-        (Kind::Redis, "user default on nopass resetchannels &fx/1 +@all", json!({})),
-    ];
-    for (kind, settings, login) in cases {
-        let (source, mut server) = (Broker::start(Kind::Nats).await, Broker::stopped(kind, settings).await);
-        std::fs::write(server.folder.path().join("acl"), "topic readwrite fx/1\n").unwrap();
-        server.launch().await;
-        let mut relay = Relay::ready(bridge(source.config(), merged(server.config(), login), always("?fx//"))).await;
-        pour(&source, 1..=30, 0).await;
-        relay
-            .reports("each is settled", |service| {
-                target(service)["delivered"] == 10 && target(service)["dropped"]["refused"] == 20
-            })
-            .await;
-        relay.stop().await;
-        relay.launch().await;
-        relay.reports("they are still there", |service| service["setAside"] == 20).await;
-    }
 }
 
 #[tokio::test]
@@ -424,107 +278,6 @@ async fn a_frozen_member_holds_up_nobody_and_catches_up_in_order() {
     relay.reports("the spool is empty", |service| service["targets"][2]["diskBytes"] == 0).await;
 }
 
-#[tokio::test]
-async fn a_clean_stop_spools_the_rest_and_only_one_relay_opens_the_store() {
-    let source = Broker::start(Kind::Nats).await;
-    let (mut relay, proxy, mut client, _server) =
-        behind_an_outage(&source, json!({"maxMemoryBytes": 500_000}), "").await;
-    pour(&source, 1..=3000, 500).await;
-    relay
-        .reports("some are on disk", |service| target(service)["pending"] == 3000 && target(service)["diskBytes"] != 0)
-        .await;
-    std::fs::write(relay.path("second.json"), json!({"diffusion": {"listen": "127.0.0.1:0"}, "global": {"application": {"admin": {"listen": "127.0.0.1:0"}}}}).to_string()).unwrap();
-    let second = command(relay.folder.path(), &["run", "second.json"]).await;
-    assert!(second.0 == 1 && second.2.contains("another relay has it open"), "{second:?}");
-    relay.stop().await;
-    relay.launch().await;
-    proxy.set(Fault::None);
-    assert_eq!(drain(&mut client, 1..=3000).await, 0);
-}
-
-#[tokio::test]
-async fn a_store_of_format_1_opens() {
-    let source = Broker::start(Kind::Nats).await;
-    let (mut relay, proxy, mut client, _server) = behind_an_outage(&source, json!({}), "").await;
-    relay.stop().await;
-    let mut archive = zip::ZipArchive::new(std::io::Cursor::new(include_bytes!("../data/store-format-1.zip"))).unwrap();
-    archive.extract(relay.path("topic-relay-data")).unwrap();
-    let mut config: Value = serde_json::from_slice(&std::fs::read(relay.path("services.json")).unwrap()).unwrap();
-    config["services"][0]["config"]["state"] = "PAUSED".into();
-    relay.configure(config);
-    relay.launch().await;
-    relay
-        .reports("a paused service shows what it has stored", |service| {
-            target(service)["pending"] == 1 && service["setAside"] == 1
-        })
-        .await;
-    for list in [&["set-aside", "list"][..], &["set-aside", "list", "s"]] {
-        assert!(relay.ask(list).await.contains("fx/large"));
-    }
-    relay.ask(&["resume", "s"]).await;
-    proxy.set(Fault::None);
-    let got = client.next().await;
-    assert_eq!(
-        (&*got.name, &*got.payload, got.headers),
-        ("fx/a", &br#"{"bid":1}"#[..], vec![("k".into(), "v".into())])
-    );
-    assert!(relay.ask(&["set-aside", "list"]).await.contains("fx/large"));
-    relay.stop().await;
-    let mut server = Broker::stopped(Kind::Relay, "{}").await;
-    std::fs::rename(relay.path("topic-relay-data"), server.folder.path().join("topic-relay-data")).unwrap();
-    server.launch().await;
-    server.subscriber("kept").await.gets(&["kept=7"]).await;
-}
-
-#[tokio::test]
-async fn a_damaged_spool_keeps_what_is_whole_and_says_so() {
-    for cut_short in [true, false] {
-        let source = Broker::start(Kind::Nats).await;
-        let (mut relay, proxy, mut client, _server) = behind_an_outage(&source, json!({}), "").await;
-        pour(&source, 1..=5000, 1000).await;
-        relay.reports("all are pending", |service| target(service)["pending"] == 5000).await;
-        relay.stop().await;
-        let path = relay.path("topic-relay-data/store.redb");
-        let mut bytes = std::fs::read(&path).unwrap();
-        let middle = memchr::memmem::find(&bytes, b"2500    ").unwrap();
-        if cut_short {
-            bytes.truncate(middle)
-        } else {
-            bytes[middle..middle + 100].fill(0xAA)
-        }
-        std::fs::write(&path, bytes).unwrap();
-        relay.launch().await;
-        relay.logs("is damaged").await;
-        let kept =
-            target(&relay.reports("it has opened", |service| service["sourceConnected"] == true).await)["pending"]
-                .as_u64()
-                .unwrap();
-        assert!((if cut_short { 200 } else { 4700 }..5000).contains(&kept), "{kept}");
-        assert_eq!(std::fs::read_dir(relay.path("topic-relay-data")).unwrap().count(), 2, "the damaged file is kept");
-        proxy.set(Fault::None);
-        let mut last = 0;
-        for _ in 0..kept {
-            let got = number(&client.next().await);
-            assert!(std::mem::replace(&mut last, got) < got);
-        }
-    }
-}
-
-#[tokio::test]
-async fn a_full_disk_blocks_and_loses_nothing() {
-    let source = Broker::start(Kind::Mqtt).await;
-    let (relay, proxy, mut client, _server) =
-        behind_an_outage(&source, json!({"maxMemoryBytes": 200_000}), "trap '' XFSZ; ulimit -f 6000").await;
-    pour(&source, 1..=2000, 5000).await;
-    relay
-        .reports("the disk is full", |service| {
-            target(service)["blocked"].as_str().is_some_and(|cause| cause.contains("File too large"))
-        })
-        .await;
-    proxy.set(Fault::None);
-    assert_eq!(drain(&mut client, 1..=2000).await, 0);
-}
-
 on_each!(order_holds_when_the_link_to_the_target_is_cut);
 async fn order_holds_when_the_link_to_the_target_is_cut(kind: Kind) {
     let (source, server) = (Broker::start(Kind::Nats).await, Broker::start(kind).await);
@@ -563,7 +316,7 @@ async fn a_target_that_is_behind_skips_to_the_newest_only_when_told_to() {
 
 #[tokio::test]
 async fn twenty_kills_under_load_with_a_member_down_lose_nothing() {
-    // More than the default queue holds is published while the relay is dead.
+    // More than the default queue holds can be published while the relay is dead.
     let source = Broker::with(Kind::Mqtt, "max_queued_messages 100000").await;
     let (up, down) = (Broker::start(Kind::Nats).await, Broker::start(Kind::Nats).await);
     let (proxy, through) = down.proxied().await;
@@ -651,31 +404,4 @@ async fn a_source_that_would_lose_messages_is_refused_by_name() {
             None => relay.is_ready().await,
         }
     }
-}
-
-#[tokio::test]
-async fn a_system_name_in_a_stream_crosses_below_another_level_and_is_otherwise_set_aside() {
-    let (source, server) =
-        (Broker::with_stream(json!({"subjects": ["$orders.>"]})).await, Broker::start(Kind::Relay).await);
-    let members = json!([{"name": "same"}, {"name": "below", "topicMappingFunction": "in/<path(0)>"}]);
-    let relay =
-        Relay::ready(bridge(source.config(), server.config(), json!({"sourceStream": "FX", "fanout": members}))).await;
-    let mut client = server.subscriber("in/#").await;
-    async_nats::connect(source.url()).await.unwrap().request("$orders.new", "1".into()).await.unwrap();
-    client.gets(&["in/$orders/new=1"]).await;
-    relay.reports("it is set aside", |service| service["setAside"] == 1 && target(service)["delivered"] == 0).await;
-}
-
-#[tokio::test]
-async fn a_full_target_never_pushes_a_message_out_of_those_set_aside() {
-    let (source, server) =
-        (Broker::start(Kind::Nats).await, Broker::with_stream(json!({"max_msgs": 1, "discard": "new"})).await);
-    let rules = merged(always("?fx//"), json!({"publicationRetries": 0, "retryIntervalMs": 20}));
-    let relay = Relay::ready(bridge(source.config(), server.config(), rules)).await;
-    pour(&source, 1..=10_011, 0).await;
-    relay
-        .reports("the last ten wait", |service| service["setAside"] == 10_000 && target(service)["pending"] == 10)
-        .await;
-    relay.is_unready("refuses messages").await;
-    assert_eq!(target(&relay.services().await[0])["dropped"]["refused"], 10_000);
 }

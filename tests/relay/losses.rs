@@ -17,7 +17,7 @@ fn kilobyte(number: usize) -> String {
 }
 
 #[tokio::test]
-async fn dropped_values_are_counted_and_fetched_again() {
+async fn dropped_values_are_noticed_and_fetched_again() {
     let (source, target) = (Broker::start(Kind::Mqtt).await, Broker::start(Kind::Relay).await);
     let (proxy, through) = source.proxied().await;
     let relay = Relay::ready(bridge(through, target.config(), always("?fx//"))).await;
@@ -27,8 +27,38 @@ async fn dropped_values_are_counted_and_fetched_again() {
     for n in TOO_MANY - 10..TOO_MANY {
         becomes(&target, &format!("fx/{}", n % 10), Some(&kilobyte(n))).await;
     }
-    let report = relay.reports("the loss is counted", |service| service["sourceLost"].as_u64() > Some(0)).await;
+    let report = relay.reports("the loss is counted", |service| service["sourceGaps"].as_u64() > Some(0)).await;
     assert!(report["reasons"].to_string().contains("max_queued_messages"), "{report}");
+}
+
+/// Nothing follows the dropped messages. A user who may not read the broker's own topics can be shown no witness.
+#[tokio::test]
+async fn what_a_stall_has_left_in_flight_is_fetched_in_order() {
+    for settings in ["", "acl_file acl"] {
+        let (mut source, target) = (Broker::stopped(Kind::Mqtt, settings).await, Broker::start(Kind::Redis).await);
+        std::fs::write(source.folder.path().join("acl"), "topic readwrite fx/#\n").unwrap();
+        source.launch().await;
+        let (proxy, through) = source.proxied().await;
+        let relay = Relay::ready(bridge(through, target.config(), always("?fx//"))).await;
+        let mut client = target.subscriber("fx/#").await;
+        proxy.set(Fault::Frozen);
+        pour(&source, 1..=TOO_MANY as u32, 1000).await;
+        proxy.set(Fault::None);
+        assert_eq!(drain(&mut client, 1..=TOO_MANY as u32).await, 0);
+        assert!(source.process.as_ref().unwrap().log().contains("being dropped"));
+        assert_eq!(relay.services().await[0]["sourceLost"], 0);
+    }
+}
+
+#[tokio::test]
+async fn what_overflows_the_queue_of_a_relay_that_is_away_is_counted() {
+    let (source, target) = (Broker::start(Kind::Mqtt).await, Broker::start(Kind::Redis).await);
+    let mut relay = Relay::ready(bridge(source.config(), target.config(), always("?fx//"))).await;
+    relay.stop().await;
+    pour(&source, 1..=1500, 0).await;
+    relay.launch().await;
+    relay.delivers(1000).await;
+    relay.reports("the rest are counted", |service| service["sourceLost"] == 500).await;
 }
 
 #[tokio::test]

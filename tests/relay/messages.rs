@@ -2,9 +2,11 @@
 
 use std::time::Duration;
 
+use lapin::types::{AMQPValue, FieldTable};
+use reqwest::Method;
 use rumqttc::mqttbytes::QoS;
 use rumqttc::mqttbytes::v5::{Publish, PublishProperties};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::support::*;
 
@@ -79,7 +81,8 @@ async fn an_awkward_name_from_redis_never_takes_the_link_down(kind: Kind) {
         })
         .await["targets"][0]
         .take();
-    assert_eq!(target["delivered"].as_u64().unwrap() + target["dropped"]["invalid_name"].as_u64().unwrap(), 22);
+    let taken = target["delivered"].as_u64().unwrap() + target["dropped"]["unrouted"].as_u64().unwrap_or(0);
+    assert_eq!(taken + target["dropped"]["invalid_name"].as_u64().unwrap(), 22);
     assert_eq!(target["reconnects"], 0);
 }
 
@@ -192,4 +195,69 @@ async fn system_names_cross_only_where_a_selector_spells_them_out() {
         publisher.publish(name, "1").await;
     }
     client.gets(&["$named/a=1", "a=1"]).await;
+}
+
+#[tokio::test]
+async fn headers_nested_beyond_reason_stop_nothing() {
+    let (rabbit, server) = (Broker::start(Kind::RabbitMq).await, Broker::start(Kind::Relay).await);
+    rabbit.rabbit(Method::PUT, "queues/VHOST/in", Value::Null).await;
+    let _relay = Relay::ready(bridge(rabbit.config(), server.config(), json!({"sourceQueue": "in"}))).await;
+    let mut client = server.subscriber("in").await;
+    let deep = (0..40).fold(AMQPValue::Boolean(true), |inner, _| AMQPValue::FieldArray(vec![inner].into()));
+    let mut headers = FieldTable::default();
+    headers.insert("deep".into(), deep);
+    rabbit.client().await.publish_amqp("", "in", "1", lapin::BasicProperties::default().with_headers(headers)).await;
+    assert_eq!(client.next().await.headers, [("deep".into(), format!("{}null{}", "[".repeat(32), "]".repeat(32)))]);
+}
+
+#[tokio::test]
+async fn nested_amqp_headers_cross_as_plain_json() {
+    let (rabbit, server) = (Broker::start(Kind::RabbitMq).await, Broker::start(Kind::Nats).await);
+    let _relay = Relay::ready(bridge(rabbit.config(), server.config(), always("fx/a"))).await;
+    let mut client = server.subscriber("fx/a").await;
+    let headers =
+        json!({"list": ["a", 2], "table": {"n": 1.5, "yes": true}, "tables": [{"keys": ["k"], "queue": "work"}]});
+    let message = json!({"properties": {"headers": headers}, "routing_key": "fx.a", "payload": "1", "payload_encoding": "string"});
+    rabbit.rabbit(Method::POST, "exchanges/VHOST/amq.topic/publish", message).await;
+    let expected = [
+        ("list", "2"),
+        ("list", "a"),
+        ("table", r#"{"n":1.5,"yes":true}"#),
+        ("tables", r#"[{"keys":["k"],"queue":"work"}]"#),
+    ];
+    assert_eq!(client.next().await.headers, expected.map(|(name, value)| (name.into(), value.into())));
+}
+
+#[tokio::test]
+async fn the_shortest_and_the_longest_expiry_are_delivered() {
+    let (rabbit, mqtt, server) =
+        (Broker::start(Kind::RabbitMq).await, Broker::start(Kind::Mqtt).await, Broker::start(Kind::RabbitMq).await);
+    let mut config = bridge(rabbit.config(), server.config(), always("fx/a"));
+    config["sharedConfigs"].as_array_mut().unwrap().push(shared("mqtt", mqtt.config()));
+    config["services"].as_array_mut().unwrap().push(service("t", "mqtt", always("fx/a")));
+    let (_relay, mut client) = (Relay::ready(config).await, server.subscriber("fx/a").await);
+    let at_once = lapin::BasicProperties::default().with_expiration("0".into());
+    rabbit.client().await.publish_amqp("amq.topic", "fx.a", "now", at_once).await;
+    client.gets(&["fx/a=now"]).await;
+    let for_ever = Publish::new("fx/a", QoS::AtLeastOnce, "ever", Some(properties(Some(u32::MAX))));
+    mqtt.client().await.mqtt().publish(for_ever).await.unwrap();
+    client.gets(&["fx/a=ever"]).await;
+}
+
+#[tokio::test]
+async fn a_csv_row_without_a_header_is_named_by_columns_or_else_set_aside() {
+    let (source, server) = (Broker::start(Kind::Nats).await, Broker::start(Kind::Nats).await);
+    let config = |columns: Value| {
+        let mut config = bridge(source.config(), server.config(), always("fx/a"));
+        config["services"][0]["config"]["framework"] =
+            json!({"payloadConverters": [{"name": "$CSV_to_JSON", "parameters": {"columns": columns}}]});
+        config
+    };
+    let (relay, mut client) = (Relay::ready(config(Value::Null)).await, server.subscriber("fx/a").await);
+    source.client().await.publish("fx/a", "007,Bonn").await;
+    relay.reports("it is set aside", |service| service["setAside"] == 1).await;
+    relay.reload(config(json!(["id", "city"]))).await;
+    relay.is_ready().await;
+    relay.ask(&["set-aside", "resend", "s"]).await;
+    client.gets(&[r#"fx/a=[{"id":"007","city":"Bonn"}]"#]).await;
 }

@@ -71,13 +71,13 @@ async fn story(source: Kind, target: Kind) {
     older.gets(&["fx/old=5"]).await;
 
     // The shared RabbitMQ node can be slow enough to confirm that spooling is right.
-    let has_spooled = relay.path("topic-relay-data").exists();
-    assert!(!has_spooled || target.kind == Kind::RabbitMq, "a healthy path never touches the disk");
+    let has_spooled = relay.path("topic-relay-data/store").exists();
+    assert!(!has_spooled || target.kind == Kind::RabbitMq, "a healthy path spools nothing");
 
     // Either server restarts empty.
     source.restart().await;
     relay
-        .reports("the source is back", |service| service["sourceReconnects"] != 0 && service["state"] == "streaming")
+        .reports("the source is back", |service| service["sourceReconnects"] != 0 && service["subscriptionCount"] != 0)
         .await;
     until("the source holds something", async || source.held().await, |held| !held.is_empty()).await;
     let mut publisher = source.client().await;
@@ -87,7 +87,11 @@ async fn story(source: Kind, target: Kind) {
     drop(older);
     target.restart().await;
     let is_back = |target: &serde_json::Value| target["reconnects"] != 0 && target["demandUnknown"].is_null();
-    relay.reports("the target is back", |service| is_back(&service["targets"][0]) && service["state"] == "idle").await;
+    relay
+        .reports("the target is back", |service| {
+            is_back(&service["targets"][0]) && service["state"] != "down" && service["subscriptionCount"] == 0
+        })
+        .await;
     let mut newer = target.subscriber("fx/new").await;
     opened(&source, &relay, "fx/new").await;
     publisher.publish("fx/new", "7").await;

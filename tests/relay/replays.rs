@@ -93,6 +93,8 @@ async fn what_a_session_queued_for_two_subscriptions_comes_once() {
     let (source, target) = (Broker::start(Kind::Mqtt).await, Broker::start(Kind::Nats).await);
     let mut relay = Relay::ready(bridge(source.config(), target.config(), always("fx/a"))).await;
     relay.stop().await;
+    // Without its record, the relay does not know of the first subscription until that brings something.
+    crate::confirmations::forget_records(&relay);
     relay.configure(bridge(source.config(), target.config(), always("?fx/")));
     relay.launch().await;
     source.holds(&["fx/+/#", "fx/a"]).await;

@@ -78,7 +78,9 @@ fn what_does_not_fit_is_refused_by_name() {
             "<unload><widget><s/></widget><sys_attachment><s/></sys_attachment></unload>".into(),
             "belongs to another table",
         ),
-        ("<widget action='DELETE'><s/></widget>".into(), "a deletion"),
+        (r#"{"result":[{"s":"a"}],"error":{"message":"Transaction cancelled"}}"#.into(), "Transaction cancelled"),
+        (r#"{"records":[{"s":"a","__status":"failure","__error":{"message":"No"}}]}"#.into(), "an error reply"),
+        ("<response><result><s>a</s></result><error><m>No</m></error></response>".into(), "an error reply"),
         (r#"{"error":{"message":"No Record found"},"status":"failure"}"#.into(), "an error reply"),
         ("<widget><l>a</l><l>b</l></widget>".into(), "given twice"),
     ];
@@ -86,6 +88,36 @@ fn what_does_not_fit_is_refused_by_name() {
         let reason = typed(payload.as_bytes()).unwrap_err();
         assert!(reason.contains(cause), "{reason}");
     }
+}
+
+#[test]
+fn a_wrapped_field_is_typed_from_its_value_whatever_stands_beside_that() {
+    let forms = [
+        r#"{"i":{"display_value_internal":"x","value":"3","new":[1]}}"#,
+        r#"{"result":{"i":{"name":"n","value":3.0}},"error":null}"#,
+        "<widget><i><name>n</name><value>3</value></i></widget>",
+    ];
+    for form in forms {
+        assert_eq!(typed(form.as_bytes()).unwrap(), [r#"{"i":3}"#]);
+    }
+    assert_eq!(typed(br#"{"result":{"i":"3","value":"v"}}"#).unwrap(), [r#"{"i":3,"value":"v"}"#]);
+}
+
+#[tokio::test]
+async fn a_deletion_is_delivered_as_one_and_an_error_beside_records_is_set_aside_alone() {
+    let (source, target) = (Broker::start(Kind::Nats).await, Broker::start(Kind::Redis).await);
+    let rules = merged(always("fx/a"), json!({"schema": {"instance": "acme", "table": "widget", "useCache": true}}));
+    let mut relay = Relay::new(bridge(source.config(), target.config(), rules));
+    std::fs::create_dir_all(relay.path(FOLDER)).unwrap();
+    std::fs::write(relay.path(FOLDER).join("widget.xml"), schema("widget", "i:integer")).unwrap();
+    relay.launch().await;
+    relay.is_ready().await;
+    let (mut client, mut publisher) = (target.subscriber("fx/a").await, source.client().await);
+    publisher.publish("fx/a", "<unload><widget action='DELETE'><i>1</i></widget></unload>").await;
+    publisher.publish("fx/a", r#"{"result":[{"i":"2"}],"error":{"message":"Transaction cancelled"}}"#).await;
+    client.gets(&[r#"fx/a={"__action":"DELETE","i":1}"#, r#"fx/a={"i":2}"#]).await;
+    let service = relay.reports("the error is set aside", |service| service["setAside"] == 1).await;
+    assert_eq!(service["drift"], json!([]));
 }
 
 /// A stand-in for an instance. It gives every request the same reply, and lists them.

@@ -249,27 +249,21 @@ async fn copies_last_as_long_as_their_persistence_policy_says() {
 async fn a_removed_full_topic_stays_removed_when_the_store_is_salvaged() {
     let mut server = Broker::start(Kind::Relay).await;
     let set = |path: &str| json!({"op": "set", "path": path, "value": 1, "properties": {"persistence": "FULL"}});
-    let file = server.folder.path().join(format!("topic-relay-data/serve-{}/store.redb", server.port));
+    let mut client = Ws::connect(&server.url()).await.unwrap();
     for requests in
-        [vec![set("kept"), set("removed"), set("wrecked")], vec![json!({"op": "remove", "path": "removed"})]]
+        [vec![set("wrecked"), set("kept"), set("removed")], vec![json!({"op": "remove", "path": "removed"})]]
     {
-        let (before, mut client) = (std::fs::read(&file), Ws::connect(&server.url()).await.unwrap());
         for request in requests {
             assert_eq!(client.call(request).await[0]["op"], "ok");
         }
         drop(client);
         server.process.take().unwrap().terminate().await;
-        if let Ok(before) = before {
-            // As if no freed page had been used again.
-            let mut bytes = [std::fs::read(&file).unwrap(), before].concat();
-            for at in memchr::memmem::find_iter(&bytes, b"wrecked").collect::<Vec<_>>() {
-                bytes[at] = 0;
-            }
-            std::fs::write(&file, bytes).unwrap();
-        }
         server.launch().await;
+        client = Ws::connect(&server.url()).await.unwrap();
     }
-
+    server.stop().await;
+    crate::storage::damage(&server.folder.path().join("topic-relay-data"), "wrecked", |bytes, at| bytes[at] = 0);
+    server.launch().await;
     let left = Ws::connect(&server.url()).await.unwrap().call(json!({"op": "fetch", "selector": "?.*"})).await;
     assert_eq!(left.iter().filter_map(|event| event["path"].as_str()).collect::<Vec<_>>(), ["kept"]);
     let log = server.process.as_ref().unwrap().log();

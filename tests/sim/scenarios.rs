@@ -118,11 +118,10 @@ fn a_new_life_releases_silent_topics_and_notices_a_lost_session() {
         world.calm().unwrap();
         world.relay.as_mut().unwrap().fuse = Some(1);
         world.demand[0].pop();
+        world.run_for(0);
         if loses_session {
-            world.cut_source();
             world.source.forget_session();
         }
-        world.run_for(1);
         world.calm().unwrap();
         assert_eq!(world.source.subscriptions(), [&Filter::exact("from/0/stays")]);
         assert_eq!(world.relay.as_ref().unwrap().engine.losses.gaps, u64::from(loses_session));

@@ -94,10 +94,10 @@ impl Consumer {
         let (last_delivery, last_message) = (number("delivered", "consumer_seq"), number("delivered", "stream_seq"));
         // What an earlier connection left unacknowledged must come again before anything newer, not after `ACK_WAIT`.
         let owed = info["num_ack_pending"].as_u64().unwrap_or(0) as usize;
-        if owed > 0 {
-            for message in (number("ack_floor", "stream_seq") + 1)
-                .max(last_message.saturating_sub(16 * MAX_UNACKNOWLEDGED))..=last_message
-            {
+        let first = (number("ack_floor", "stream_seq") + 1).max(last_message.saturating_sub(16 * MAX_UNACKNOWLEDGED));
+        // An old server may have stepped back over its last delivery, which then comes again as if it were new.
+        if owed > 0 && first <= last_message {
+            for message in first..=last_message {
                 session.publish(
                     format!("$JS.ACK.{id}.1.{message}.{last_delivery}.0.0").as_bytes(),
                     Some("nak").filter(|_| message == last_message),

@@ -9,6 +9,8 @@ use tempfile::TempDir;
 
 use super::{BINARY, Client, Kind, Node, Process, Proxy, Ws, fetch, free_port, http, merged, until};
 
+pub const JETSTREAM: &str = "jetstream { store_dir: js }";
+
 pub struct Broker {
     pub kind: Kind,
     pub port: u16,
@@ -19,6 +21,7 @@ pub struct Broker {
     pub folder: TempDir,
     pub process: Option<Process>,
     settings: String,
+    nats_program: &'static str,
 }
 
 impl Broker {
@@ -40,19 +43,64 @@ impl Broker {
             (port, http_port) = (node.port, node.management);
         }
         let (virtual_host, folder) = (format!("v{leaf_port}"), tempfile::tempdir().unwrap());
-        Self { kind, port, http_port, leaf_port, virtual_host, folder, process: None, settings: settings.into() }
+        Self {
+            kind,
+            port,
+            http_port,
+            leaf_port,
+            virtual_host,
+            folder,
+            process: None,
+            settings: settings.into(),
+            nats_program: "nats-server",
+        }
     }
 
-    /// A NATS server with the stream `FX`, which holds `fx.>` unless `config` says otherwise.
+    /// nats-server 2.12 or later.
+    pub async fn newer(settings: &str) -> Self {
+        let nats_program = concat!(env!("CARGO_MANIFEST_DIR"), "/target/newer/nats-server");
+        let mut broker = Self { nats_program, ..Self::stopped(Kind::Nats, settings).await };
+        broker.launch().await;
+        broker
+    }
+
+    /// Lines for a NATS server that is to be a leaf of this one.
+    pub fn as_hub(&self) -> String {
+        format!("leafnodes {{ remotes: [{{url: \"nats://127.0.0.1:{}\"}}], reconnect: 1 }}", self.leaf_port)
+    }
+
+    /// A request to JetStream's API.
+    pub async fn jetstream(&self, what: &str, body: Value) -> Value {
+        let (client, body) = (
+            async_nats::connect(self.url()).await.unwrap(),
+            if body.is_null() { String::new() } else { body.to_string() },
+        );
+        let reply = client.request(format!("$JS.API.{what}"), body.into()).await.unwrap();
+        serde_json::from_slice(&reply.payload).unwrap()
+    }
+
+    /// Makes the stream `FX`, which holds `fx.>` unless `config` says otherwise.
+    pub async fn add_stream(&self, config: Value) {
+        let made =
+            self.jetstream("STREAM.CREATE.FX", merged(json!({"name": "FX", "subjects": ["fx.>"]}), config)).await;
+        assert!(made["error"].is_null(), "{made}");
+    }
+
+    /// Waits until `FX` holds this many messages.
+    pub async fn stores(&self, count: u64) {
+        let stored = async || self.jetstream("STREAM.INFO.FX", Value::Null).await["state"]["messages"].take();
+        until(&format!("the stream holds {count}"), stored, |stored| *stored == count).await;
+    }
+
+    /// A page of NATS's monitoring port.
+    pub async fn monitor(&self, page: &str) -> Value {
+        serde_json::from_str(&fetch(http().get(format!("http://127.0.0.1:{}/{page}", self.http_port))).await.1)
+            .unwrap_or_default()
+    }
+
     pub async fn with_stream(config: Value) -> Self {
-        let server = Self::with(Kind::Nats, "jetstream { store_dir: js }").await;
-        let config = super::merged(json!({"name": "FX", "subjects": ["fx.>"]}), config).to_string();
-        async_nats::connect(server.url())
-            .await
-            .unwrap()
-            .request("$JS.API.STREAM.CREATE.FX", config.into())
-            .await
-            .unwrap();
+        let server = Self::with(Kind::Nats, JETSTREAM).await;
+        server.add_stream(config).await;
         server
     }
 
@@ -86,7 +134,7 @@ impl Broker {
                     format!("leafnodes {{ listen: 127.0.0.1:{leaf_port} }}")
                 };
                 (
-                    "nats-server",
+                    self.nats_program,
                     &["-c", "config"],
                     format!("listen: 127.0.0.1:{port}\nhttp: 127.0.0.1:{http_port}\n{leaves}\n{settings}\n"),
                 )
@@ -208,8 +256,7 @@ impl Broker {
                 }
             }
             Kind::Nats => {
-                let (_, body) = fetch(http().get(format!("http://127.0.0.1:{}/connz?subs=1", self.http_port))).await;
-                let connections = serde_json::from_str::<Value>(&body).unwrap_or_default()["connections"].take();
+                let connections = self.monitor("connz?subs=1").await["connections"].take();
                 let sources = connections
                     .as_array()
                     .into_iter()

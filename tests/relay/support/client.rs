@@ -223,6 +223,25 @@ impl Client {
         if let Self::Mqtt(client) = self { client } else { panic!("not an MQTT client") }
     }
 
+    /// Publishes to an exchange of RabbitMQ's, and waits for the confirm.
+    pub async fn publish_amqp(&self, exchange: &str, key: &str, payload: &str, properties: lapin::BasicProperties) {
+        let Self::Rabbit(_, channel, _) = self else { panic!("not a RabbitMQ client") };
+        let sent =
+            channel.basic_publish(exchange.into(), key.into(), Default::default(), payload.as_bytes(), properties);
+        sent.await.unwrap().await.unwrap();
+    }
+
+    /// Publishes to NATS, and waits until the server has it.
+    pub async fn publish_nats(&self, subject: &str, headers: &[(&str, &str)], payload: &str) {
+        let Self::Nats(client, ..) = self else { panic!("not a NATS client") };
+        let mut map = async_nats::HeaderMap::new();
+        for (name, value) in headers {
+            map.append(*name, *value);
+        }
+        client.publish_with_headers(subject.to_owned(), map, payload.to_owned().into()).await.unwrap();
+        round_trip(client).await.unwrap();
+    }
+
     pub async fn subscribe(&mut self, filter: &str) {
         self.try_subscribe(filter).await.unwrap();
     }

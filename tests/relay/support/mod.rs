@@ -3,13 +3,14 @@
 mod broker;
 mod certificates;
 mod client;
+mod crowd;
 mod odd_broker;
 mod process;
 mod proxy;
 mod rabbit;
 mod relay;
 
-pub use broker::Broker;
+pub use broker::{Broker, JETSTREAM};
 pub use certificates::{CERTIFICATES, Certificates};
 pub use client::{Client, Got, Ws};
 pub use odd_broker::{Habit, OddBroker};

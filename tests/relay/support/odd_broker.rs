@@ -19,6 +19,10 @@ pub enum Habit {
     Plain,
     /// Messages come this long after the answers that were sent with them.
     Late(Duration),
+    /// It closes the connection over a message on this topic, without a word, as RabbitMQ's MQTT plugin does.
+    HangsUpOver(&'static str),
+    /// It keeps a session for no more seconds than this, and says so.
+    ShortSession(u32),
 }
 
 pub struct OddBroker {
@@ -74,6 +78,14 @@ async fn serve(client: TcpStream, port: u16, habit: Habit) -> Option<()> {
                     filter.retain_forward_rule = RetainForwardRule::Never;
                 }
             }
+            match (&mut packet, habit) {
+                (Packet::Publish(publish), Habit::HangsUpOver(topic)) if publish.topic == topic => return None,
+                (Packet::Connect(connect, ..), Habit::ShortSession(seconds)) => {
+                    let asked = &mut connect.properties.as_mut()?.session_expiry_interval;
+                    *asked = asked.map(|asked| asked.min(seconds));
+                }
+                _ => {}
+            }
             to_server.write_all(&encoded(&packet)).await.ok()?;
         }
     };
@@ -83,6 +95,9 @@ async fn serve(client: TcpStream, port: u16, habit: Habit) -> Option<()> {
             let mut packet = read(&mut from_server, &mut input).await?;
             if let (Packet::ConnAck(answer), Habit::Plain) = (&mut packet, habit) {
                 answer.properties.as_mut()?.subscription_identifiers_available = Some(0);
+            }
+            if let (Packet::ConnAck(answer), Habit::ShortSession(seconds)) = (&mut packet, habit) {
+                answer.properties.as_mut()?.session_expiry_interval = Some(seconds);
             }
             match (&packet, habit) {
                 (Packet::Publish(_), Habit::Late(lag)) => {

@@ -161,6 +161,13 @@ impl Relay {
         until(what, async || self.services().await.into_iter().next().unwrap_or_default(), test).await
     }
 
+    /// The first service's first target, once that has delivered this many and holds no more.
+    pub async fn delivers(&self, count: u64) -> Value {
+        let is_done =
+            |service: &Value| service["targets"][0]["delivered"] == count && service["targets"][0]["pending"] == 0;
+        self.reports(&format!("{count} are delivered"), is_done).await["targets"][0].take()
+    }
+
     /// Runs a command that asks this relay, and returns its output.
     pub async fn ask(&self, arguments: &[&str]) -> String {
         let admin = format!("127.0.0.1:{}", self.admin);
