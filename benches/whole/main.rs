@@ -7,6 +7,7 @@ mod peers;
 #[allow(dead_code, unused_imports, reason = "the tests use the rest")]
 #[path = "../../tests/relay/support/mod.rs"]
 mod support;
+mod watching;
 mod wide;
 
 use std::ops::RangeBounds;
@@ -75,7 +76,7 @@ fn state(what: &str, value: f64, target: impl RangeBounds<f64>) {
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() {
-    let groups: [(&str, LocalBoxFuture<()>); 13] = [
+    let groups: [(&str, LocalBoxFuture<()>); 14] = [
         ("mqtt", peers::mqtt().boxed_local()),
         ("nats", peers::nats().boxed_local()),
         ("first-value", peers::first_value().boxed_local()),
@@ -87,6 +88,7 @@ async fn main() {
         ("topics", own::wanted_topics().boxed_local()),
         ("services", own::services().boxed_local()),
         ("signals", wide::signals().boxed_local()),
+        ("watching", watching::run().boxed_local()),
         ("pairs", wide::pairs().boxed_local()),
         ("shapes", wide::shapes().boxed_local()),
     ];

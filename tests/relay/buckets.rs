@@ -89,7 +89,10 @@ async fn large_messages_are_read_a_few_at_a_time() {
     for n in 0..150 {
         put(&client, &format!("fx.{n}"), &"x".repeat(900_000)).await;
     }
-    for rules in [json!({}), on_demand("fx")] {
+    for (rules, history) in [(json!({}), 1), (on_demand("fx"), 1), (on_demand("fx"), 2)] {
+        source
+            .jetstream("STREAM.UPDATE.FX", json!({"name": "FX", "subjects": ["fx.>"], "max_msgs_per_subject": history}))
+            .await;
         let (proxy, through) = source.proxied().await;
         proxy.set(Fault::Delay(std::time::Duration::from_millis(5)));
         let to = merged(target.config(), json!({"demand": {"leasesOnly": true}}));

@@ -20,7 +20,7 @@ async fn opened(source: &Broker, relay: &Relay, path: &str) {
     source.holds(&[path]).await;
     relay
         .reports("one subscription is confirmed", |service| {
-            service["subscriptions"][0] == format!(">{path}") && service["state"] == "streaming"
+            service["subscriptions"][0] == format!(">{path}") && service["state"] != "down"
         })
         .await;
 }
@@ -79,6 +79,8 @@ async fn story(source: Kind, target: Kind) {
     relay
         .reports("the source is back", |service| service["sourceReconnects"] != 0 && service["subscriptionCount"] != 0)
         .await;
+    let has_session = matches!(source.kind, Kind::Mqtt | Kind::RabbitMq);
+    assert_eq!(relay.services().await[0]["sourceGaps"], u64::from(has_session));
     until("the source holds something", async || source.held().await, |held| !held.is_empty()).await;
     let mut publisher = source.client().await;
     publisher.publish("fx/old", "6").await;

@@ -26,12 +26,17 @@ pub(super) struct Info {
     pub cluster: String,
     pub server_name: String,
     pub domain: String,
+    version: String,
     tls_required: bool,
     nonce: String,
     leafnode_urls: Option<Value>,
 }
 
 impl Info {
+    pub fn is_before(&self, major: u32, minor: u32) -> bool {
+        self.version.split('.').map_while(|number| number.parse::<u32>().ok()).take(2).lt([major, minor])
+    }
+
     /// A server that is only a leaf calls itself a cluster of its own name.
     pub fn is_clustered(&self) -> bool {
         !self.cluster.is_empty() && self.cluster != self.server_name

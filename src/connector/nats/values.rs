@@ -52,6 +52,7 @@ pub(super) struct ValueStream {
     subjects: Option<Vec<Filter>>,
     max_age_millis: u64,
     idle_heartbeat_nanos: u64,
+    keeps_history: bool,
     average_bytes: u64,
     largest_read: Arc<AtomicU64>,
     /// Each consumer's name is this and its number.
@@ -77,6 +78,7 @@ impl ValueStream {
             subjects: subjects.map(|all| all.iter().filter_map(Value::as_str).map(read_filter).collect()),
             max_age_millis: config["max_age"].as_u64().unwrap_or(0) / 1_000_000,
             idle_heartbeat_nanos: (dial.endpoint.heartbeat.as_nanos() as u64).max(100_000_000),
+            keeps_history: config["max_msgs_per_subject"] != 1,
             average_bytes: count("bytes") / count("messages").max(1),
             largest_read: dial.largest_read.clone(),
             prefix: format!("topic-relay-{:016x}-", fastrand::u64(..)),
@@ -121,7 +123,7 @@ impl ValueStream {
         let Some(subject) = write_filter(&filter) else { return false };
         let (name, inbox) = (format!("{}{request}", self.prefix), format!("{}watch.{request}", session.inbox));
         let window = self.window();
-        let config = json!({
+        let mut config = json!({
             "name": name,
             "deliver_subject": inbox,
             "deliver_policy": "last_per_subject",
@@ -134,6 +136,16 @@ impl ValueStream {
             "num_replicas": 1,
             "mem_storage": true,
         });
+        // Before 2.10, a server skips one of the last messages each time that it finds the window full.
+        if session.info.is_before(2, 10) && filter.as_path().is_none() {
+            if self.keeps_history {
+                config["ack_policy"] = "none".into();
+                config["max_ack_pending"] = 0.into();
+                config["flow_control"] = true.into();
+            } else {
+                config["deliver_policy"] = "all".into();
+            }
+        }
         let body = json!({"stream_name": self.stream, "config": config}).to_string();
         session.wire.put(&[format!("SUB {inbox} w{request}\r\n").as_bytes()]);
         let create = format!("$JS.API.CONSUMER.CREATE.{}.{name}", self.stream);
@@ -204,6 +216,10 @@ impl ValueStream {
         passed: u64,
         events: &mut Vec<SourceEvent>,
     ) -> Linked<bool> {
+        if delivery.reply.starts_with(b"$JS.FC.") && delivery.status().is_some() {
+            session.publish(&delivery.reply, None, b"", b"");
+            return Ok(true);
+        }
         let number = |text: &str| text.parse::<u64>().ok();
         let token = session.reply_token(delivery).filter(|_| delivery.reply.is_empty());
         if let Some(id) = token.and_then(|token| number(token.strip_prefix('c')?)) {

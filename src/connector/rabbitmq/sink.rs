@@ -121,9 +121,10 @@ impl RabbitSink {
                 Frame::Method(_, AMQPClass::Connection(connection::AMQPMethod::Unblocked(_))) => self.blocked = None,
                 // Its confirm follows, and neither that nor any later one may count.
                 Frame::Returned(_) if self.queue.is_some() => {
-                    if !std::mem::replace(&mut self.queue_is_gone, true) {
+                    if !self.queue_is_gone {
                         self.receipts.report(events);
                     }
+                    self.queue_is_gone = true;
                 }
                 Frame::Returned(message) => self.returned(&message),
                 Frame::Closed(_, failure) if failure.code == 406 || failure.text.contains("access to topic") => {

@@ -13,6 +13,8 @@ mod relay;
 pub use broker::{Broker, JETSTREAM};
 pub use certificates::{CERTIFICATES, Certificates};
 pub use client::{Client, Got, Ws};
+#[allow(unused_imports, reason = "for the benchmarks")]
+pub use crowd::allow_many_files;
 pub use odd_broker::{Habit, OddBroker};
 pub use process::{Process, free_port};
 pub use proxy::{Fault, Proxy};

@@ -23,6 +23,13 @@ pub fn free_port() -> u16 {
     candidates.take(20_000).find(is_free).expect("a port is free")
 }
 
+/// The CPU seconds of all the threads of a process so far.
+pub(super) fn cpu(id: u32) -> f64 {
+    let threads = std::fs::read_dir(format!("/proc/{id}/task")).unwrap();
+    let times = threads.filter_map(|thread| std::fs::read_to_string(thread.ok()?.path().join("schedstat")).ok());
+    times.filter_map(|line| line.split(' ').next()?.parse::<f64>().ok()).sum::<f64>() / 1e9
+}
+
 pub struct Process {
     child: Child,
     log: PathBuf,
@@ -76,12 +83,9 @@ impl Process {
         line.split_whitespace().nth(1).unwrap().parse::<f64>().unwrap() / 1024.0
     }
 
-    /// The CPU seconds of all its threads so far.
     #[allow(dead_code, reason = "for the benchmarks")]
     pub fn cpu(&self) -> f64 {
-        let threads = std::fs::read_dir(format!("/proc/{}/task", self.child.id())).unwrap();
-        let times = threads.filter_map(|thread| std::fs::read_to_string(thread.ok()?.path().join("schedstat")).ok());
-        times.filter_map(|line| line.split(' ').next()?.parse::<f64>().ok()).sum::<f64>() / 1e9
+        cpu(self.child.id())
     }
 
     /// For a script that cleans up when its input ends.

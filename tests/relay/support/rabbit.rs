@@ -97,6 +97,12 @@ impl Node {
         .await;
     }
 
+    #[allow(dead_code, reason = "for the benchmarks")]
+    pub fn cpu(&self) -> f64 {
+        let id = std::fs::read_to_string(self.home.join(format!("data/r{}@localhost.pid", self.port))).unwrap();
+        super::process::cpu(id.trim().parse().unwrap())
+    }
+
     pub async fn restart(&mut self) {
         std::fs::write(self.home.join("keep"), "").unwrap();
         self.process.end_input().await;
