@@ -43,7 +43,7 @@ spec:
   ports:
     - { name: admin, port: 8085 }
 ---
-# A StatefulSet, because the relay finds its sessions at the sources again by host name and data directory.
+# A StatefulSet, because the relay finds its sessions at the sources again by the identity in its data directory.
 apiVersion: apps/v1
 kind: StatefulSet
 metadata:
