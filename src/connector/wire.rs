@@ -86,7 +86,7 @@ impl Wire {
             };
             break true;
         };
-        self.keep_alive.moved(self.input.len() - before);
+        self.keep_alive.received(self.input.len() - before);
         self.received_bytes = self.received_bytes.saturating_add(self.input.len() - before);
         Ok(more)
     }
@@ -113,7 +113,7 @@ impl Wire {
                 }
                 Poll::Ready(Err(error)) => return Err(error.into()),
             };
-            self.keep_alive.moved(count);
+            self.keep_alive.sent(count);
             if count == self.output.len() { self.output.clear() } else { self.output.advance(count) }
         }
         Ok(Pin::new(&mut self.stream).poll_flush(cx)?.is_ready())

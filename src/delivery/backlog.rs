@@ -15,10 +15,6 @@ use super::{Counters, DropReason, Item};
 use crate::store::Disk;
 use crate::topic::{Action, Condition, Naming};
 
-const MAX_FLIGHT: usize = 16_384;
-/// Few enough that the items in flight are still in the processor's cache when they are confirmed.
-const HEAVY_FLIGHT: usize = 1024;
-const MAX_FLIGHT_BYTES: usize = 4 << 20;
 /// The most that one write to the spool holds, and so how far memory may run past its limit while the disk keeps up.
 const WRITE_BYTES: usize = 4 << 20;
 /// A message that has been unsafe for this long should go to disk, so that its source can be acknowledged.
@@ -182,9 +178,6 @@ impl Backlog {
     /// The next item to send. The caller then calls [`Self::sent`], or takes it and counts what became of it.
     #[inline]
     pub fn peek(&mut self) -> Option<&Item> {
-        if self.flight.items.len() >= MAX_FLIGHT || self.flight.bytes >= MAX_FLIGHT_BYTES {
-            return None;
-        }
         while !self.newest.is_empty() {
             let (lane, ordinal) = self.due()?.items.front().map(|item| (lane(item), item.ordinal))?;
             if self.newest.get(&lane).is_none_or(|newest| *newest <= ordinal) {
@@ -262,9 +255,8 @@ impl Backlog {
         self.flight.items.len()
     }
 
-    /// Whether enough is in flight that the target should be asked to confirm it.
-    pub fn is_flight_heavy(&self) -> bool {
-        self.flight.items.len() >= HEAVY_FLIGHT || self.flight.bytes >= MAX_FLIGHT_BYTES / 4
+    pub fn flight_bytes(&self) -> usize {
+        self.flight.bytes
     }
 
     pub fn pending(&self) -> usize {

@@ -7,11 +7,13 @@ mod backlog;
 mod counters;
 mod spool;
 mod throttle;
+mod window;
 
 pub use aside::{Aside, AsideEntry};
 pub use backlog::{Backlog, Limits, WhenFull};
 pub use counters::{Counters, DropReason};
 pub use throttle::{Setback, Throttle};
+pub use window::Window;
 
 use std::sync::Arc;
 

@@ -296,8 +296,9 @@ impl<S: Stage> Engine<S> {
         }
     }
 
-    fn resend_to(&mut self, index: usize, item: Item) {
+    fn resend_to(&mut self, index: usize, mut item: Item) {
         let target = &mut self.targets[index];
+        item.address = target.policy().readdress(&item.address.path).unwrap_or(item.address);
         let origin = target.policy().source_of(&item.address.path);
         let value = origin.as_ref().and_then(|origin| self.values.output(origin));
         let is_latest = match value {

@@ -162,6 +162,12 @@ impl Policy {
         path::is_system(path) && !self.settings.system_landings.iter().any(|spelled| spelled.matches(path))
     }
 
+    /// Where a message goes now that was set aside for its system name, which the mapping had left as it was.
+    pub fn readdress(&self, path: &str) -> Option<Arc<Address>> {
+        let landing = self.settings.mapping.apply(path).filter(|_| self.is_reserved(path) && self.is_in_scope(path))?;
+        self.address(landing.into()).ok()
+    }
+
     pub fn is_in_scope(&self, source: &str) -> bool {
         self.settings.scope.iter().any(|all| all.matches(source))
     }

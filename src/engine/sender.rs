@@ -11,9 +11,12 @@ use super::Turn;
 use super::port::{LinkEnd, Refusal, SinkPort};
 use super::replica::{Replica, Verdict};
 use super::suspects::Suspects;
-use crate::delivery::{Aside, Backlog, DropReason, Item, Setback, Throttle};
+use crate::delivery::{Aside, Backlog, DropReason, Item, Setback, Throttle, Window};
 use crate::topic::Action;
 
+const MAX_FLIGHT: usize = 16_384;
+/// Few enough that the items in flight are still in the processor's cache when they are confirmed.
+const HEAVY_FLIGHT: usize = 1024;
 /// When no acknowledgement waits for them, confirmations are asked for no more often than this.
 const FENCE_INTERVAL: Duration = Duration::from_millis(20);
 /// After this long without a confirmation nothing more is sent, since it might overtake what has gone missing.
@@ -25,6 +28,7 @@ pub(super) struct Sender {
     pub backlog: Backlog,
     pub aside: Aside,
     pub suspects: Suspects,
+    pub window: Window,
     denied: Vec<(Bytes, String)>,
     throttle: Throttle,
     /// The topics whose value is to be sent again after the pause.
@@ -44,6 +48,7 @@ impl Sender {
             throttle: Throttle::new(retry_interval),
             refused_values: HashSet::default(),
             suspects: Suspects::default(),
+            window: Window::default(),
             values_to: 0,
             progressed: now,
             fenced: now,
@@ -71,6 +76,7 @@ impl Sender {
             self.answered(Some(Refusal::Permanent(reason)), replica, turn);
         }
         self.backlog.rewind();
+        self.window.disconnected(turn.now);
         self.denied.clear();
         has_culprit
     }
@@ -81,7 +87,13 @@ impl Sender {
 
     fn may_send(&self) -> bool {
         let in_flight = self.backlog.in_flight();
-        self.throttle.allows(in_flight) && (!self.suspects.is_sifting() || in_flight == 0)
+        let has_room = in_flight < MAX_FLIGHT && self.backlog.flight_bytes() < self.window.bytes();
+        has_room && self.throttle.allows(in_flight) && (!self.suspects.is_sifting() || in_flight == 0)
+    }
+
+    /// Whether enough is in flight that the target should be asked to confirm it.
+    fn is_flight_heavy(&self) -> bool {
+        self.backlog.in_flight() >= HEAVY_FLIGHT || self.backlog.flight_bytes() >= self.window.bytes() / 4
     }
 
     /// Writes what waits. With `is_urgent`, an acknowledgement depends on it. Returns whether the sink is full.
@@ -99,11 +111,12 @@ impl Sender {
                 break;
             }
         }
+        self.window.sent(self.backlog.in_flight(), self.backlog.flight_bytes(), turn.now);
         if replica.has_marks_waiting() {
             replica.send_marks(sink, self.backlog.first_unsent());
         }
         let is_waiting = is_urgent || self.suspects.is_sifting() || self.throttle.is_narrow(self.backlog.in_flight());
-        if is_waiting || self.backlog.is_flight_heavy() || turn.now - self.fenced >= FENCE_INTERVAL {
+        if is_waiting || self.is_flight_heavy() || turn.now - self.fenced >= FENCE_INTERVAL {
             sink.fence();
             self.fenced = turn.now;
         }
@@ -170,6 +183,7 @@ impl Sender {
         if self.denied.is_empty() && self.refused_values.is_empty() {
             self.progressed = turn.now;
             self.suspects.answered(count);
+            self.window.answered(count, turn.now);
             self.delivered(count, replica);
         } else {
             for _ in 0..count {
@@ -193,6 +207,7 @@ impl Sender {
         let Some(oldest) = self.backlog.flight().front() else { return };
         self.progressed = turn.now;
         self.suspects.answered(1);
+        self.window.answered(1, turn.now);
         let denial = self.denied.iter().position(|(name, _)| *name == oldest.address.name);
         let refusal = refusal.or(denial.map(|at| Refusal::Permanent(self.denied.remove(at).1)));
         let follows_refused =

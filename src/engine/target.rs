@@ -218,9 +218,14 @@ impl Target {
         is_full
     }
 
+    /// Whether its link is slow, and may still be carrying what was sent.
+    pub fn is_in_transit(&self, now: Instant) -> bool {
+        self.sender.window.is_in_transit(now)
+    }
+
     /// Call this after writing to the connection. An error is the reason to give the link up.
     pub fn flushed(&mut self, is_waiting_for_server: bool, now: Instant) -> Result<(), String> {
-        if is_waiting_for_server {
+        if is_waiting_for_server || self.is_in_transit(now) {
             self.sender.note_progress(now);
         }
         // The link answers its heartbeats, but a confirmation has gone missing. Sending again is the only way on.

@@ -18,7 +18,7 @@ use url::Url;
 
 use super::access::Rights;
 use super::{SUBPROTOCOL, Server, Settings, socket};
-use crate::net::{Stream, is_loopback};
+use crate::net::{KeepAlive, Stream, is_loopback};
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 const MAINTENANCE_INTERVAL: Duration = Duration::from_millis(200);
@@ -35,14 +35,11 @@ pub async fn listen(server: Server, listener: TcpListener, stop: impl Future) {
                     while clients.try_join_next().is_some() {}
                     let server = server.clone();
                     clients.spawn(async move {
-                        match timeout(HANDSHAKE_TIMEOUT, handshake(tcp, &server.settings())).await {
+                        let keep_alive = KeepAlive::new(server.settings().heartbeat * socket::CLIENT_HEARTBEATS);
+                        match timeout(HANDSHAKE_TIMEOUT, handshake(tcp, &server.settings(), &keep_alive)).await {
                             Ok(Ok((stream, rights))) => {
-                                socket::serve(
-                                    stream,
-                                    server.open(rights, server.settings().max_queue),
-                                    server.settings().heartbeat,
-                                )
-                                .await
+                                socket::serve(stream, server.open(rights, server.settings().max_queue), keep_alive)
+                                    .await
                             }
                             Ok(Err(cause)) => debug!("client {peer} was turned away: {cause}"),
                             Err(_) => debug!("client {peer} did not finish its handshake"),
@@ -80,7 +77,11 @@ pub async fn listen(server: Server, listener: TcpListener, stop: impl Future) {
     server.maintain().await;
 }
 
-async fn handshake(tcp: TcpStream, settings: &Settings) -> Result<(WebSocketStream<Box<dyn Stream>>, Rights), String> {
+async fn handshake(
+    tcp: TcpStream,
+    settings: &Settings,
+    keep_alive: &KeepAlive,
+) -> Result<(WebSocketStream<Box<dyn Stream>>, Rights), String> {
     tcp.set_nodelay(true).map_err(|error| error.to_string())?;
     let stream: Box<dyn Stream> = match &settings.tls {
         None => Box::new(tcp),
@@ -109,8 +110,9 @@ async fn handshake(tcp: TcpStream, settings: &Settings) -> Result<(WebSocketStre
         .max_frame_size(limit)
         .read_buffer_size(16 << 10)
         .write_buffer_size(0);
-    let stream =
-        accept_hdr_async_with_config(stream, callback, Some(config)).await.map_err(|error| error.to_string())?;
+    let stream = accept_hdr_async_with_config(keep_alive.listen(stream), callback, Some(config))
+        .await
+        .map_err(|error| error.to_string())?;
     Ok((stream, rights))
 }
 

@@ -23,7 +23,7 @@ use crate::net::{KeepAlive, Stream, pace};
 /// How long a client has to log in, and to read why it was closed.
 const PATIENCE: Duration = Duration::from_secs(30);
 /// Many client libraries answer pings only while the program reads, so clients get more time than servers do.
-const CLIENT_HEARTBEATS: u32 = 6;
+pub(super) const CLIENT_HEARTBEATS: u32 = 6;
 /// How much is read before subscribers get their turn.
 const TURN_BYTES: usize = 128 << 10;
 
@@ -41,13 +41,12 @@ struct Socket {
     ping_due: bool,
 }
 
-pub(super) async fn serve(stream: WebSocketStream<Box<dyn Stream>>, session: Session, heartbeat: Duration) {
-    let (keep_alive, opened) = (KeepAlive::new(heartbeat * CLIENT_HEARTBEATS), Instant::now());
+pub(super) async fn serve(stream: WebSocketStream<Box<dyn Stream>>, session: Session, keep_alive: KeepAlive) {
     let mut socket = Socket {
         stream,
         session,
         keep_alive,
-        opened,
+        opened: Instant::now(),
         requests: Vec::new(),
         events: Vec::new(),
         has_room: true,
@@ -144,7 +143,7 @@ impl Socket {
                 break;
             };
             written += frame.len();
-            self.keep_alive.moved(frame.len());
+            self.keep_alive.sent(frame.len());
             self.stream.start_send_unpin(frame).map_err(ending)?;
         }
         let reopened = !self.has_room && self.session.handle([]);

@@ -107,7 +107,7 @@ impl TargetLink {
         let Some(sink) = self.link.get_mut() else { return false };
         let has_more = engine.send(index, &mut **sink);
         let target = &mut engine.targets_mut()[index];
-        let outcome = sink.flush(cx, true).and_then(|is_flushed| {
+        let outcome = sink.flush(cx, !target.is_in_transit(turn.now)).and_then(|is_flushed| {
             target.flushed(!is_flushed || sink.blocked().is_some(), turn.now).map_err(LinkError::Down)
         });
         match outcome {

@@ -202,4 +202,9 @@ async fn a_system_name_in_a_stream_crosses_below_another_level_and_is_otherwise_
     async_nats::connect(source.url()).await.unwrap().request("$orders.new", "1".into()).await.unwrap();
     client.gets(&["in/$orders/new=1"]).await;
     relay.reports("it is set aside", |service| service["setAside"] == 1 && target(service)["delivered"] == 0).await;
+    let members = json!([{"name": "same", "topicMappingFunction": "in/late/<path(0)>"}]);
+    relay.reload(bridge(source.config(), server.config(), json!({"sourceStream": "FX", "fanout": members}))).await;
+    relay.reports("it is reloaded", |service| service["targets"][1].is_null() && service["setAside"] == 1).await;
+    relay.ask(&["set-aside", "resend", "s"]).await;
+    client.gets(&["in/late/$orders/new=1"]).await;
 }

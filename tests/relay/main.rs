@@ -55,6 +55,7 @@ mod protocol;
 mod refusals;
 mod replays;
 mod schemas;
+mod slow_links;
 mod storage;
 mod support;
 mod values;

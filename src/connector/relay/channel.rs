@@ -59,7 +59,8 @@ impl Channel {
         let way = match dial.embedded.as_ref().filter(|_| dial.endpoint.is_embedded()) {
             Some(server) => Way::Embedded { session: server.session(), requests: Vec::new() },
             None => {
-                let (socket, keep_alive) = (Box::new(connect(dial).await?), KeepAlive::new(dial.endpoint.heartbeat));
+                let keep_alive = KeepAlive::new(dial.endpoint.heartbeat);
+                let socket = Box::new(connect(dial, &keep_alive).await?);
                 Way::Remote { socket, keep_alive, frames: VecDeque::new(), ping_due: false }
             }
         };
@@ -132,7 +133,6 @@ impl Channel {
         let Poll::Ready(frame) = socket.poll_next_unpin(cx) else { return Ok(false) };
         match frame.transpose()? {
             Some(WsMessage::Text(text)) => {
-                keep_alive.moved(text.len());
                 Event::read_frame(&text, events).map_err(|cause| not_a_relay(&cause))?;
             }
             Some(WsMessage::Binary(_)) => return Err(not_a_relay("it sends binary frames")),
@@ -160,7 +160,7 @@ impl Channel {
                     }
                     let Some(mut frame) = frames.pop_front() else { break };
                     frame.push(b']');
-                    keep_alive.moved(frame.len());
+                    keep_alive.sent(frame.len());
                     socket.start_send_unpin(WsMessage::Frame(Frame::message(frame, OpCode::Data(Data::Text), true)))?;
                 }
             }
@@ -210,7 +210,7 @@ fn append(
     size
 }
 
-async fn connect(dial: &Dial) -> Linked<WebSocket> {
+async fn connect(dial: &Dial, keep_alive: &KeepAlive) -> Linked<WebSocket> {
     let password = dial.password()?.unwrap_or_default();
     let login = dial
         .endpoint
@@ -218,7 +218,7 @@ async fn connect(dial: &Dial) -> Linked<WebSocket> {
         .as_ref()
         .map(|name| format!("Basic {}", BASE64_STANDARD.encode(format!("{name}:{password}"))));
     let (stream, _) = transport::open(dial).await?;
-    transport::websocket(dial, stream, SUBPROTOCOL, login).await?.map_err(|error| match error {
+    transport::websocket(dial, keep_alive.listen(stream), SUBPROTOCOL, login).await?.map_err(|error| match error {
         Error::Http(response) => match response.status() {
             StatusCode::UNAUTHORIZED => LinkError::bad_login(),
             status if status.is_server_error() => LinkError::Down(format!("it answered {status}")),

@@ -9,7 +9,7 @@ use tokio::net::tcp::{ReadHalf, WriteHalf};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{mpsc, watch};
 use tokio::task::{JoinHandle, JoinSet};
-use tokio::time::{Instant, sleep_until};
+use tokio::time::{Instant, sleep, sleep_until};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Fault {
@@ -23,6 +23,8 @@ pub enum Fault {
     /// The server's replies wait.
     RepliesHeld,
     Delay(Duration),
+    /// Bytes a second, each way, behind a large buffer.
+    Slow(usize),
     /// The server's next MQTT PUBACK vanishes.
     LoseOneAck,
     /// The server's next MQTT PUBACK says that a quota is exceeded.
@@ -129,8 +131,14 @@ async fn carry(
             if at > Instant::now() {
                 sleep_until(at).await;
             }
-            if to.write_all(&data).await.is_err() {
-                break;
+            let rate = if let Fault::Slow(rate) = *fault.borrow() { Some(rate) } else { None };
+            for piece in data.chunks(rate.map_or(usize::MAX, |rate| rate / 20)) {
+                if let Some(rate) = rate {
+                    sleep(Duration::from_secs_f64(piece.len() as f64 / rate as f64)).await;
+                }
+                if to.write_all(piece).await.is_err() {
+                    return;
+                }
             }
         }
     };
