@@ -1,5 +1,6 @@
 //! `forget`: removes what a relay that is being retired has left on the servers.
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 use futures::future::OptionFuture;
@@ -40,7 +41,7 @@ pub(super) async fn run(options: Options) -> Outcome {
             ));
         }
     }
-    let (found, mut failed) = visit(&relays, &services, false).await;
+    let (mut found, mut failed) = visit(&relays, &services, false).await;
     for service in &services {
         let count = relays[0].undelivered(service).await;
         if count > 0 {
@@ -54,6 +55,10 @@ pub(super) async fn run(options: Options) -> Outcome {
         say!("Nothing has been removed. To remove these, with the messages that they hold, add --yes.");
     }
     for relay in &relays {
+        for name in if options.service.is_none() { relay.unplanned(&plan).await } else { BTreeSet::new() } {
+            say!("{}: may have left a session or copies; forget it with a configuration that has it", printable(&name));
+            found += 1;
+        }
         relay.close().await;
     }
     store.close().await;

@@ -37,6 +37,8 @@ impl Losses {
         } else {
             return None;
         };
-        Some(format!("the source has dropped {count} that it had for the relay; {rest}. Raise {setting}"))
+        Some(format!(
+            "the source has dropped {count} that it had for the relay; {rest}. Unless they had expired, raise {setting}"
+        ))
     }
 }

@@ -56,6 +56,19 @@ impl Traces {
         report.set_aside + report.targets.iter().map(|target| target.pending).sum::<usize>()
     }
 
+    /// The services and members that the records know of, and the plan does not.
+    pub async fn unplanned(&self, plan: &Plan) -> BTreeSet<String> {
+        let Some(records) = self.shared.records.get().await else { return BTreeSet::new() };
+        let mut planned = BTreeSet::new();
+        for service in &plan.services {
+            planned.insert(queues::session(&service.name));
+            planned.extend(service.targets.iter().map(|target| queues::copies(&service.name, &target.name)));
+        }
+        let catalogs = records.catalogs("").await.unwrap_or_default().into_iter();
+        let left = catalogs.filter(|(queue, catalog)| !catalog.records.is_empty() && !planned.contains(queue));
+        left.filter_map(|(queue, _)| queues::keeper(&queue).map(String::from)).collect()
+    }
+
     pub async fn close(&self) {
         self.shared.records.close().await;
     }

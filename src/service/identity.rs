@@ -120,6 +120,12 @@ impl Claim {
             .map_err(unsaved)
             .or_else(|()| first_free(plan, &std::env::temp_dir().join(format!("topic-relay-{}", home(plan)))));
         let Ok((slot, path, mut file)) = free else { return Ok(Self::new(plan, derive(plan, 0), 0, None)) };
+        if slot > 0 {
+            let directory = plan.data_directory.display();
+            warn!(
+                "another relay of this name is running on {directory}, so this one has sessions of its own. If it is to replace that one, start it only once that has stopped"
+            );
+        }
         let saved = read(&mut file, &path)?.unwrap_or_else(|| {
             let new = derive(plan, slot);
             write(&mut file, &new).unwrap_or_else(unsaved);
@@ -142,10 +148,14 @@ impl Claim {
             }
         }
         if claims.is_empty() {
-            let directory = plan.data_directory.display();
-            warn!(
-                "{directory} holds no identity for this configuration, so this host's name and that path stand for it"
-            );
+            let lack = format!("{} holds no identity for this configuration", plan.data_directory.display());
+            // Copies are marked with the `id` alone, so they could be those of a relay that is running elsewhere.
+            if plan.id.is_some() && plan.cluster.is_none() {
+                return Err(format!("{lack}; use the relay's own data directory, or start and stop it once here"));
+            }
+            if plan.cluster.is_none() {
+                warn!("{lack}, so this host's name and that path stand for it");
+            }
             claims.push(Self::new(plan, derive(plan, 0), 0, None));
         }
         Ok(claims)

@@ -19,6 +19,11 @@ pub(super) fn streams(service: &str, target: &str) -> String {
     format!("/streams/{service}/{target}")
 }
 
+/// The service of a record of a session, or the `SERVICE/TARGET` of a record of copies.
+pub(super) fn keeper(queue: &str) -> Option<&str> {
+    queue.strip_prefix(&session("")).or((!queue.starts_with('/')).then_some(queue))
+}
+
 /// Without a target, the queue for what fails before the fanout.
 pub(super) fn aside(service: &str, target: Option<&str>) -> String {
     ["aside", service].into_iter().chain(target).collect::<Vec<_>>().join("/")

@@ -81,6 +81,68 @@ async fn a_stream_behind_a_subject_mapping_confirms() {
     is_held_by_a_full_stream(&relay, &source, &server, 0).await;
 }
 
+/// A server on which the user `relay` may not ask about streams.
+async fn secretive() -> (Broker, Value) {
+    let relay = r#"{user: relay, password: p, permissions: {publish: ["fx.>"], subscribe: ["_INBOX.>"]}}"#;
+    let users = format!("no_auth_user: admin, authorization {{ users: [{{user: admin, password: p}}, {relay}] }}");
+    let server = Broker::newer(&format!("{JETSTREAM}\n{users}")).await;
+    let login = merged(server.config(), json!({"principal": "relay", "password": "p", "heartbeatMs": 500}));
+    (server, login)
+}
+
+#[tokio::test]
+async fn a_server_that_stops_its_streams_before_its_clients_loses_nothing() {
+    for is_hidden in [false, true] {
+        let (source, (mut server, login)) = (Broker::start(Kind::Nats).await, secretive().await);
+        server.add_stream(json!({})).await;
+        // A lame duck with no clients would exit at once.
+        let _client = server.subscriber("other").await;
+        let to = if is_hidden { login } else { server.config() };
+        let relay = Relay::ready(bridge(source.config(), to, always("?fx//"))).await;
+        pour(&source, 1..=3, 0).await;
+        relay.delivers(3).await;
+        server.process.as_ref().unwrap().signal("USR2");
+        let log = async || server.process.as_ref().unwrap().log();
+        until("its streams have stopped", log, |log| log.contains("JetStream Shutdown\n")).await;
+        pour(&source, 4..=20, 0).await;
+        relay.is_unready("").await;
+        server.restart().await;
+        relay.delivers(20).await;
+        server.stores(20).await;
+    }
+}
+
+#[tokio::test]
+async fn a_hidden_stream_that_is_deleted_holds_up_nothing() {
+    for subscribed in ["fx/#", "other"] {
+        let (source, (server, login)) = (Broker::start(Kind::Nats).await, secretive().await);
+        server.add_stream(json!({})).await;
+        let _client = server.subscriber(subscribed).await;
+        let relay = Relay::ready(bridge(source.config(), login, always("?fx//"))).await;
+        pour(&source, 1..=3, 0).await;
+        relay.delivers(3).await;
+        server.jetstream("STREAM.DELETE.FX", Value::Null).await;
+        pour(&source, 4..=9, 0).await;
+        relay.delivers(9).await;
+    }
+}
+
+#[tokio::test]
+async fn a_message_that_no_longer_fits_its_whole_stream_is_set_aside() {
+    let (source, server) = (Broker::start(Kind::Nats).await, Broker::newer(JETSTREAM).await);
+    server.add_stream(json!({})).await;
+    let relay = Relay::ready(bridge(source.config(), server.config(), hurried())).await;
+    pour(&source, 1..=1, 0).await;
+    relay.delivers(1).await;
+    let limited = json!({"name": "FX", "subjects": ["fx.>"], "discard": "new", "max_bytes": 1000});
+    server.jetstream("STREAM.UPDATE.FX", limited).await;
+    for (number, size) in [(2, 5000), (3, 940), (4, 0)] {
+        pour(&source, number..=number, size).await;
+    }
+    relay.reports("both are set aside", |service| service["setAside"] == 2).await;
+    server.stores(2).await;
+}
+
 #[tokio::test]
 async fn a_stream_beyond_a_leaf_link_is_waited_for_even_across_a_restart() {
     for edge_settings in ["jetstream { store_dir: js, domain: edge }", ""] {

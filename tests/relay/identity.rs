@@ -209,6 +209,22 @@ async fn forget_removes_the_copies_and_nobody_elses_values(kind: Kind) {
 }
 
 #[tokio::test]
+async fn forget_names_what_it_cannot_reach_and_takes_no_other_relays_copies() {
+    let (source, server) = (Broker::start(Kind::Mqtt).await, Broker::start(Kind::Mqtt).await);
+    let config = merged(bridge(source.config(), server.config(), always("?fx//")), json!({"id": "site"}));
+    let mut relay = Relay::ready(config.clone()).await;
+    source.client().await.retain("fx/a", "1").await;
+    becomes(&server, "fx/a", Some("1")).await;
+    let (status, _, log) = command(Relay::new(config.clone()).folder.path(), &["forget", "--yes"]).await;
+    assert!(status == 1 && log.contains("holds no identity"), "{log}");
+    relay.stop().await;
+    relay.configure(merged(config, json!({"services": []})));
+    let said = command(relay.folder.path(), &["forget", "--yes"]).await.1;
+    assert!(said.starts_with("s: may have left") && !said.contains("keep nothing"), "{said}");
+    assert!(current(&server, "fx/a").await.is_some());
+}
+
+#[tokio::test]
 async fn a_service_that_is_paused_and_then_removed_leaves_no_copy() {
     let (source, server) = (Broker::start(Kind::Relay).await, Broker::start(Kind::Mqtt).await);
     source.client().await.retain("fx/a", "1").await;

@@ -82,6 +82,12 @@ fn what_does_not_fit_is_refused_by_name() {
         (r#"{"records":[{"s":"a","__status":"failure","__error":{"message":"No"}}]}"#.into(), "an error reply"),
         ("<response><result><s>a</s></result><error><m>No</m></error></response>".into(), "an error reply"),
         (r#"{"error":{"message":"No Record found"},"status":"failure"}"#.into(), "an error reply"),
+        (r#"{"result":[{"s":"a"},""],"error":{"message":"Transaction cancelled"}}"#.into(), "Transaction cancelled"),
+        (r#"{"result":null,"error":{"message":"No"},"status":"failure"}"#.into(), "an error reply"),
+        (r#"{"error":{"message":"No"},"status":"failure","session":{"notifications":[]}}"#.into(), "an error reply"),
+        (r#"{"reason":null,"error":"Invalid table"}"#.into(), "an error reply"),
+        (r#"[{"s":"a"},7]"#.into(), "is not one"),
+        (r#"<xml error="Invalid table"/>"#.into(), "Invalid table"),
         ("<widget><l>a</l><l>b</l></widget>".into(), "given twice"),
     ];
     for (payload, cause) in cases {

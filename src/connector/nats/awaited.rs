@@ -82,8 +82,9 @@ impl Awaited {
         self.sent.get(usize::try_from(ticket.checked_sub(self.first)?).ok()?).filter(|sent| sent.weight.is_some())
     }
 
-    pub fn oldest(&self) -> Option<(u64, &Sent)> {
-        self.sent.front().map(|sent| (self.first, sent))
+    /// The oldest, and for how long the server has had it.
+    pub fn oldest(&self) -> Option<(&Sent, Duration)> {
+        Some((self.sent.front()?, self.pings.iter().find(|(end, _)| *end > self.first)?.1?.elapsed()))
     }
 
     /// The oldest that is unanswered on this subject.

@@ -29,6 +29,14 @@ const SILENCE: Duration = Duration::from_secs(15);
 const LEAF_CHECK: Duration = Duration::from_secs(10);
 /// How often one stream is asked about, at most.
 const ASK_PAUSE: Duration = Duration::from_secs(2);
+const MAX_DOUBTS: usize = 4096;
+
+/// On which connection a path's stream has been silent.
+#[derive(PartialEq)]
+enum Doubt {
+    New,
+    Inherited,
+}
 
 /// Whether there is a leaf link, beyond which anything could be.
 #[derive(Clone, Copy, PartialEq)]
@@ -64,6 +72,9 @@ pub(super) struct Directory {
     heard: Instant,
     is_overdue: bool,
     listing: Listing,
+    /// The streams that had a leader at the last list.
+    running: BTreeSet<String>,
+    doubted: BTreeMap<String, Doubt>,
     /// The streams that have been asked about, each with the time. The answer comes under its position.
     asked: Vec<(StreamId, Instant)>,
 }
@@ -72,6 +83,7 @@ impl Directory {
     pub fn open(dial: Dial, image: Vec<Filter>, session: &mut Session) -> Self {
         let (may_list, now) = (session.info.jetstream || !session.info.cluster.is_empty(), Instant::now());
         let captured = dial.streams.lock().index();
+        let doubted = std::mem::take(&mut dial.streams.lock().doubted);
         let mut directory = Self {
             dial,
             image,
@@ -84,6 +96,8 @@ impl Directory {
             heard: now,
             is_overdue: false,
             listing: Listing::default(),
+            running: BTreeSet::new(),
+            doubted: doubted.into_iter().map(|path| (path, Doubt::Inherited)).collect(),
             asked: Vec::new(),
         };
         if may_list {
@@ -169,18 +183,45 @@ impl Directory {
         self.ask_about(id, session);
     }
 
-    /// The stream of `path` has not answered. Returns its name, unless it is sure to be gone.
+    /// The stream of `path` has not answered. Returns its name, unless that path is sure to be no longer its.
+    ///
+    /// A server stops its streams before it closes its clients, so one connection's silence proves nothing. Where no
+    /// list can tell, that of the next does, if the stream cannot just be out of reach.
     pub fn note_silence(&mut self, path: &str, session: &mut Session) -> Option<String> {
         let id = self.stream_of(path)?.clone();
-        // A lone server's streams are there for as long as it is.
         let is_alone = session.info.jetstream && session.info.cluster.is_empty() && self.leaves != Leaves::Some;
-        if is_alone && id.domain.is_empty() {
-            self.dial.streams.lock().forget(&id);
-            self.reindex();
+        let is_in_reach = id.domain.is_empty() && (is_alone || self.running.contains(&id.name));
+        let mut streams = self.dial.streams.lock();
+        let is_doubtful = is_in_reach && !(self.may_list && streams.is_described(&id, path));
+        if is_doubtful && self.doubted.get(path) == Some(&Doubt::Inherited) {
+            if self.may_list {
+                streams.forget_seen(&id)
+            } else {
+                streams.forget(&id)
+            }
+            self.captured = streams.index();
+            self.doubted.clear();
             return None;
         }
+        if is_doubtful && self.doubted.len() < MAX_DOUBTS {
+            self.doubted.insert(path.into(), Doubt::New);
+            streams.doubted.insert(path.into());
+        }
+        drop(streams);
         self.ask_about(id.clone(), session);
         Some(id.name)
+    }
+
+    /// A stream has answered for a message on `path`.
+    pub fn note_life(&mut self, path: &str) {
+        if !self.doubted.is_empty() && self.doubted.remove(path).is_some() {
+            self.dial.streams.lock().doubted.remove(path);
+        }
+    }
+
+    /// A path of which only a new connection can tell whether its stream is gone.
+    pub fn doubt(&self) -> Option<&str> {
+        self.doubted.iter().find(|(_, doubt)| **doubt == Doubt::New).map(|(path, _)| &**path)
     }
 
     pub fn ask_about(&mut self, id: StreamId, session: &mut Session) {
@@ -303,6 +344,7 @@ impl Directory {
 
     fn conclude(&mut self) {
         let Listing { streams, missing, .. } = std::mem::take(&mut self.listing);
+        self.running = streams.keys().cloned().collect();
         self.dial.streams.lock().list(streams, &missing, &self.image);
         self.is_listed = true;
         self.is_overdue = false;

@@ -19,7 +19,7 @@ use super::session::{NO_METADATA_LEADER, PING, Session, denied_subject, fatal, n
 use super::streams::StreamId;
 use crate::connector::endpoint::Purpose;
 use crate::connector::receipts::Answer;
-use crate::connector::{Dial, Link, Linked, Sink, Writing};
+use crate::connector::{Dial, Link, LinkError, Linked, Sink, Writing};
 use crate::engine::{Refusal, SinkEvent, SinkPort};
 use crate::topic::{Address, Message, Meta};
 
@@ -30,6 +30,8 @@ const STORE_FAILED: u64 = 10077;
 /// For a stream that is between leaders or offline, or that is still storing an earlier copy of the message.
 const AWAY: [u64; 5] = [NO_METADATA_LEADER, 10009, 10118, 10194, 10158];
 const NO_ROLLUP: u64 = 10111;
+/// What a file store adds to a message's subject, headers and payload.
+const RECORD_BYTES: u64 = 34;
 
 struct NatsSink {
     session: Session,
@@ -39,8 +41,7 @@ struct NatsSink {
     /// `None` for a user who may not get replies.
     directory: Option<Directory>,
     awaited: Awaited,
-    /// The oldest unanswered ticket at the last heartbeat.
-    oldest_at_heartbeat: Option<u64>,
+    patience: Duration,
     timer: Pin<Box<Sleep>>,
 }
 
@@ -72,9 +73,9 @@ pub(super) async fn open(dial: Dial, writing: Writing) -> Linked<Box<dyn Sink>> 
     let mark = dial.identity.mark.clone();
     Ok(Box::new(NatsSink {
         plain_headers: header_block(&Meta::default(), &mark),
+        patience: dial.endpoint.patience(),
         directory: has_inbox.then(|| Directory::open(dial, writing.image, &mut session)),
         awaited: Awaited::new(),
-        oldest_at_heartbeat: None,
         timer: Box::pin(sleep(Duration::ZERO)),
         session,
         mark,
@@ -130,8 +131,15 @@ impl NatsSink {
             // A refusal names no domain, so whose it is shows only when it takes a message.
             directory.note_answer(id(), Some(&*sent.path).filter(|_| error.is_none()), session);
         }
-        let limit = || directory.describe(&sent.path, |stream| stream.max_bytes).flatten();
-        let refusal = error.map(|failure| failure.refusal(limit().is_none_or(|limit| sent.bytes as u64 <= limit)));
+        directory.note_life(&sent.path);
+        let refusal = error.map(|failure| {
+            // Its limits may have changed.
+            if let Some(id) = directory.stream_of(&sent.path).filter(|_| failure.err_code == STORE_FAILED) {
+                directory.ask_about(id.clone(), session);
+            }
+            let limit = directory.describe(&sent.path, |stream| stream.max_bytes).flatten();
+            failure.refusal(limit.is_none_or(|limit| sent.bytes as u64 + RECORD_BYTES < limit))
+        });
         awaited.answer(ticket, refusal.map_or(Answer::Taken, Answer::Refused));
     }
 
@@ -158,18 +166,17 @@ impl NatsSink {
         Ok(())
     }
 
-    fn at_heartbeat(&mut self) {
+    fn at_heartbeat(&mut self) -> Linked<()> {
         self.awaited.sent_ping();
-        let Some(directory) = &mut self.directory else { return };
+        let Some(directory) = &mut self.directory else { return Ok(()) };
         directory.refresh(&mut self.session);
         // The stream may have been deleted, with an ordinary subscriber left on its subject.
-        let oldest = self.awaited.oldest();
-        if let Some((_, sent)) = oldest.filter(|(ticket, _)| Some(*ticket) == self.oldest_at_heartbeat)
-            && let Some(id) = directory.stream_of(&sent.path)
-        {
-            directory.ask_about(id.clone(), &mut self.session);
+        if let Some((sent, _)) = self.awaited.oldest().filter(|(_, waited)| *waited > self.patience / 4) {
+            directory.note_silence(&sent.path, &mut self.session);
         }
-        self.oldest_at_heartbeat = oldest.map(|(ticket, _)| ticket);
+        directory.doubt().map_or(Ok(()), |path| {
+            Err(LinkError::Down(format!("the stream of `{path}` does not answer; a new link will show if it is gone")))
+        })
     }
 }
 
@@ -179,7 +186,7 @@ impl Link for NatsSink {
             directory.wait();
         }
         if self.session.wire.heartbeat(cx, listening)? {
-            self.at_heartbeat();
+            self.at_heartbeat()?;
         }
         self.session.wire.flush(cx)
     }

@@ -39,6 +39,8 @@ struct Stream {
 pub struct Streams {
     /// JetStream has listed them in this run.
     pub(super) is_listed: bool,
+    /// The paths whose stream fell silent on the latest connection.
+    pub(super) doubted: BTreeSet<String>,
     known: BTreeMap<StreamId, Stream>,
     is_unsaved: bool,
 }
@@ -79,6 +81,11 @@ impl Streams {
 
     pub(super) fn description(&self, id: &StreamId) -> Option<&Description> {
         self.known.get(id)?.description.as_ref()
+    }
+
+    /// Whether the stream's own configuration names the path.
+    pub(super) fn is_described(&self, id: &StreamId, path: &str) -> bool {
+        self.description(id).is_some_and(|stream| stream.filters().any(|filter| filter.matches(path)))
     }
 
     pub(super) fn index(&self) -> Index<StreamId> {
@@ -132,6 +139,13 @@ impl Streams {
     pub(super) fn note_not_found(&mut self, id: &StreamId) {
         if self.description(id).is_some() {
             self.forget(id);
+        }
+    }
+
+    pub(super) fn forget_seen(&mut self, id: &StreamId) {
+        if let Some(stream) = self.known.get_mut(id) {
+            stream.seen.clear();
+            self.is_unsaved = true;
         }
     }
 

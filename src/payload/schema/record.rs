@@ -54,7 +54,15 @@ impl Typed {
     fn add_json(&mut self, table: &Table, text: &str, may_wrap: bool) -> serde_json::Result<()> {
         if text.trim_start().starts_with('[') {
             let records: Vec<&RawValue> = serde_json::from_str(text)?;
-            return records.iter().try_for_each(|record| self.add_json(table, record.get(), false));
+            for record in records.iter().map(|record| record.get()) {
+                if record.starts_with(['{', '[']) {
+                    self.add_json(table, record, false)?;
+                // A reply that has timed out ends its list with an empty string.
+                } else if !is_empty(record) {
+                    self.refuse(table, record, "it stands among the records, and is not one");
+                }
+            }
+            return Ok(());
         }
         let Fields(fields) = serde_json::from_str(text)?;
         let wraps = |(name, inner): &&(Cow<str>, &str)| {
@@ -72,10 +80,7 @@ impl Typed {
             }
             return self.add_json(table, inner, false);
         }
-        let is_reply =
-            fields.iter().all(|(name, _)| matches!(&**name, "error" | "errors" | "status") && !table.has_column(name))
-                && fields.iter().any(|(name, _)| name != "status");
-        if is_reply || fields.iter().any(|(name, raw)| name == "__error" && is_error(name, raw)) {
+        if is_error_reply(table, &fields) {
             self.refuse(table, text, "it is an error reply");
             return Ok(());
         }
@@ -86,6 +91,10 @@ impl Typed {
     fn add_xml(&mut self, table: &Table, root: &Element) {
         let wraps = matches!(root.name(), "xml" | "unload" | "record_update" | "response");
         let records = if wraps { &root.children[..] } else { std::slice::from_ref(root) };
+        if let Some(error) = root.attribute("error").ok().flatten().filter(|error| wraps && !error.is_empty()) {
+            let start = root.source.split_inclusive('>').next().unwrap_or_default();
+            self.refuse(table, start, &format!("it is an error reply: {error:.300}"));
+        }
         let names_table = records.iter().any(|record| record.name() == table.name);
         for record in records {
             let action = record.attribute("action").ok().flatten().unwrap_or_default();
@@ -162,9 +171,25 @@ fn is_wrapped_field(raw: &str) -> bool {
     members.iter().any(|(name, _)| name == "value") && members.iter().all(|(name, _)| describes(name))
 }
 
+fn is_empty(raw: &str) -> bool {
+    matches!(&*raw.split_whitespace().collect::<String>(), "null" | "false" | r#""""# | "{}" | "[]")
+}
+
 fn is_error(name: &str, raw: &str) -> bool {
-    let is_empty = || matches!(&*raw.split_whitespace().collect::<String>(), "null" | "false" | r#""""# | "{}" | "[]");
-    matches!(name, "error" | "errors" | "__error") && !is_empty()
+    matches!(name, "error" | "errors" | "__error") && !is_empty(raw)
+}
+
+/// A table may have columns named `error` and `status`, so it takes an error with no record's data beside it.
+fn is_error_reply(table: &Table, fields: &[(Cow<str>, &str)]) -> bool {
+    let reports = |(name, raw): &(Cow<str>, &str)| match &**name {
+        "error" | "errors" => !table.has_column(name) || members(raw).iter().any(|(name, _)| name == "message"),
+        _ => false,
+    };
+    let is_data = |(name, raw): &(Cow<str>, &str)| {
+        !matches!(&**name, "error" | "errors" | "status") && table.has_column(name) && !is_empty(raw)
+    };
+    (fields.iter().any(reports) && !fields.iter().any(is_data))
+        || fields.iter().any(|(name, raw)| name == "__error" && is_error(name, raw))
 }
 
 fn json_value(raw: &str) -> Value<'_> {
