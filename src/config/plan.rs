@@ -91,9 +91,14 @@ pub struct Shortfalls {
     pub target_never_retains: bool,
 }
 
-/// Where the keys lie, if the stream is a JetStream bucket's.
+/// Where the keys lie, if the stream is that of a JetStream bucket or object store.
 pub(super) fn bucket_branch(stream: &str) -> Option<Filter> {
-    Some(Filter::new([Some("$KV"), Some(stream.strip_prefix("KV_")?)], true))
+    let (root, name) = match stream.split_once('_')? {
+        ("KV", name) => ("$KV", name),
+        ("OBJ", name) => ("$O", name),
+        _ => return None,
+    };
+    Some(Filter::new([Some(root), Some(name)], true))
 }
 
 impl Default for Admin {

@@ -48,6 +48,43 @@ async fn a_bucket_is_mirrored_through_deletions_and_restarts(kind: Kind) {
 }
 
 #[tokio::test]
+async fn a_purge_that_leaves_no_marker_removes_the_copies() {
+    for rules in [json!({}), on_demand("px")] {
+        let ((source, client), target) = (bucket().await, Broker::start(Kind::Mqtt).await);
+        for key in ["a", "b"] {
+            put(&client, &format!("$KV.px.{key}"), "1").await;
+        }
+        let rules = merged(rules, json!({"sourceStream": "KV_px", "topicMappingFunction": "px/<path(2)>"}));
+        let from = merged(source.config(), json!({"heartbeatMs": 500}));
+        let _relay = Relay::ready(bridge(from, target.config(), rules)).await;
+        let _client = target.subscriber("px/#").await;
+        becomes(&target, "px/b", Some("1")).await;
+        source.jetstream("STREAM.PURGE.KV_px", json!({"filter": "$KV.px.b"})).await;
+        becomes(&target, "px/b", None).await;
+        becomes(&target, "px/a", Some("1")).await;
+        source.jetstream("STREAM.PURGE.KV_px", json!({})).await;
+        becomes(&target, "px/a", None).await;
+    }
+}
+
+#[tokio::test]
+async fn an_object_store_replicates_under_its_own_subjects() {
+    let (source, server) = (Broker::newer(JETSTREAM).await, Broker::newer(JETSTREAM).await);
+    for broker in [&source, &server] {
+        let config = json!({"name": "OBJ_o", "subjects": ["$O.o.C.>", "$O.o.M.>"], "allow_rollup_hdrs": true});
+        broker.jetstream("STREAM.CREATE.OBJ_o", config).await;
+    }
+    let relay = Relay::ready(bridge(source.config(), server.config(), json!({"sourceStream": "OBJ_o"}))).await;
+    let publisher = source.client().await;
+    for (count, version) in [(2, "1"), (4, "2")] {
+        publisher.publish_nats(&format!("$O.o.C.{version}"), &[], "chunk").await;
+        publisher.publish_nats("$O.o.M.name", &[("Nats-Rollup", "sub")], version).await;
+        relay.delivers(count).await;
+    }
+    assert_eq!(server.jetstream("STREAM.INFO.OBJ_o", json!({})).await["state"]["messages"], 3);
+}
+
+#[tokio::test]
 async fn on_demand_only_the_wanted_keys_are_read() {
     let ((source, client), target) = (bucket().await, Broker::start(Kind::Relay).await);
     put(&client, "$KV.px.a", "1").await;

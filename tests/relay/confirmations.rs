@@ -179,6 +179,65 @@ async fn a_stream_beyond_a_leaf_link_is_waited_for_even_across_a_restart() {
 }
 
 #[tokio::test]
+async fn a_stream_on_a_hub_without_a_domain_is_not_taken_for_a_deleted_one() {
+    for edge_settings in ["jetstream { store_dir: js, domain: edge }", JETSTREAM] {
+        let (source, mut hub) = (Broker::start(Kind::Mqtt).await, Broker::newer(JETSTREAM).await);
+        hub.add_stream(json!({})).await;
+        let edge = Broker::newer(&format!("{edge_settings}\n{}", hub.as_hub())).await;
+        let is_linked = async |wanted: bool| {
+            let leaves = async || edge.monitor("leafz?subs=1").await.to_string().contains("fx.");
+            until("the link is as it should be", leaves, |is_linked| *is_linked == wanted).await;
+        };
+        is_linked(true).await;
+        let to = merged(edge.config(), json!({"heartbeatMs": 250}));
+        let mut relay = Relay::ready(bridge(source.config(), to, always("?fx//"))).await;
+        pour(&source, 1..=3, 0).await;
+        relay.delivers(3).await;
+        hub.process.take().unwrap().terminate().await;
+        is_linked(false).await;
+        relay.stop().await;
+        relay.launch().await;
+        pour(&source, 4..=9, 0).await;
+        stays_undelivered(&relay, 0).await;
+        hub.launch().await;
+        hub.stores(9).await;
+    }
+}
+
+/// For several heartbeats of 250 ms.
+async fn stays_undelivered(relay: &Relay, before: u64) {
+    relay.is_unready("").await;
+    tokio::time::sleep(std::time::Duration::from_secs(3)).await;
+    assert_eq!(target(&relay.services().await[0])["delivered"], before);
+}
+
+#[tokio::test]
+async fn a_mapped_stream_whose_node_is_down_is_waited_for() {
+    let ports = [(); 3].map(|()| free_port());
+    let routes = ports.map(|port| format!("nats://127.0.0.1:{port}")).join(", ");
+    let cluster =
+        |port| format!("server_name: n{port}\ncluster {{ name: c, listen: 127.0.0.1:{port}, routes: [{routes}] }}");
+    let settings = ports.map(|port| format!("{}\n{JETSTREAM}\nmappings {{ \"in.>\": \"fx.>\" }}", cluster(port)));
+    let mut nodes = futures::future::join_all(settings.iter().map(|settings| Broker::newer(settings))).await;
+    let client = async_nats::connect(nodes[0].url()).await.unwrap();
+    let stream = json!({"name": "FX", "subjects": ["fx.>"]});
+    let create = async || ask_jetstream(&client, "$JS.API.STREAM.CREATE.FX".into(), stream.to_string()).await;
+    let made = until("the stream is made", create, |made| made["cluster"]["leader"].is_string()).await;
+    let mut home = nodes.remove(nodes.iter().position(|node| node.is_named(&made["cluster"]["leader"])).unwrap());
+    let (source, to) = (Broker::start(Kind::Nats).await, merged(nodes[0].config(), json!({"heartbeatMs": 250})));
+    let rules = merged(always("?fx//"), json!({"topicMappingFunction": "in/<path(1)>"}));
+    let relay = Relay::ready(bridge(source.config(), to, rules)).await;
+    pour(&source, 1..=3, 0).await;
+    relay.delivers(3).await;
+    home.process.take().unwrap().terminate().await;
+    pour(&source, 4..=9, 0).await;
+    stays_undelivered(&relay, 3).await;
+    home.launch().await;
+    relay.delivers(9).await;
+    home.stores(9).await;
+}
+
+#[tokio::test]
 async fn where_no_stream_can_be_a_message_asks_for_no_reply() {
     let (source, server) = (Broker::start(Kind::Nats).await, Broker::start(Kind::Nats).await);
     let _relay = Relay::ready(bridge(source.config(), server.config(), always("?fx//"))).await;

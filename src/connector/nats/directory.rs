@@ -53,6 +53,8 @@ struct Listing {
     streams: BTreeMap<String, Description>,
     /// The streams that have no leader, so that the list omits their subjects.
     missing: BTreeSet<String>,
+    /// Newer servers list some of those too.
+    leaderless: BTreeSet<String>,
     /// How many questions are open about whether any of those matters.
     questions: usize,
 }
@@ -190,8 +192,9 @@ impl Directory {
     pub fn note_silence(&mut self, path: &str, session: &mut Session) -> Option<String> {
         let id = self.stream_of(path)?.clone();
         let is_alone = session.info.jetstream && session.info.cluster.is_empty() && self.leaves != Leaves::Some;
-        let is_in_reach = id.domain.is_empty() && (is_alone || self.running.contains(&id.name));
         let mut streams = self.dial.streams.lock();
+        let is_in_reach =
+            id.domain.is_empty() && ((is_alone && !streams.may_be_afar(&id)) || self.running.contains(&id.name));
         let is_doubtful = is_in_reach && !(self.may_list && streams.is_described(&id, path));
         if is_doubtful && self.doubted.get(path) == Some(&Doubt::Inherited) {
             if self.may_list {
@@ -233,6 +236,9 @@ impl Directory {
         }
         let at = at.unwrap_or(self.asked.len());
         self.asked.splice(at..self.asked.len().min(at + 1), [(id.clone(), Instant::now())]);
+        if id.domain.is_empty() && self.leaves != Leaves::Unknown {
+            ask(session, STATZ, &session.info.own_servers());
+        }
         if id.domain.is_empty() && self.may_list {
             self.list(session);
         } else {
@@ -305,6 +311,9 @@ impl Directory {
             (None, Leaves::Asked) => Leaves::Unknown,
             (_, known) => known,
         };
+        if self.leaves == Leaves::Some {
+            self.dial.streams.lock().note_leaf_link();
+        }
     }
 
     fn read_description(&mut self, at: usize, code: Option<u64>, config: &Value) {
@@ -323,8 +332,12 @@ impl Directory {
             self.listing = Listing::default();
         }
         let streams = page["streams"].as_array().map_or(&[][..], Vec::as_slice);
-        for config in streams.iter().map(|stream| &stream["config"]) {
-            self.listing.streams.insert(config["name"].as_str().unwrap_or_default().into(), Description::of(config));
+        for stream in streams {
+            let name = stream["config"]["name"].as_str().unwrap_or_default();
+            self.listing.streams.insert(name.into(), Description::of(&stream["config"]));
+            if stream["cluster"].is_object() && stream["cluster"]["leader"].as_str().is_none_or(str::is_empty) {
+                self.listing.leaderless.insert(name.into());
+            }
         }
         self.listing.missing.extend(texts(&page["missing"]));
         let listed = offset + streams.len() as u64;
@@ -343,8 +356,9 @@ impl Directory {
     }
 
     fn conclude(&mut self) {
-        let Listing { streams, missing, .. } = std::mem::take(&mut self.listing);
-        self.running = streams.keys().cloned().collect();
+        let Listing { streams, missing, leaderless, .. } = std::mem::take(&mut self.listing);
+        self.running =
+            streams.keys().filter(|name| !missing.contains(*name) && !leaderless.contains(*name)).cloned().collect();
         self.dial.streams.lock().list(streams, &missing, &self.image);
         self.is_listed = true;
         self.is_overdue = false;

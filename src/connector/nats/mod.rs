@@ -1,6 +1,7 @@
 //! NATS. Client libraries cannot open a leaf link, so one small protocol reader serves the leaf and the client links.
 
 mod awaited;
+mod census;
 pub(super) mod connz;
 mod directory;
 mod frames;

@@ -16,7 +16,7 @@ use super::directory::Directory;
 use super::frames::{Delivery, Frame, header_block};
 use super::headers::{Destination, outgoing};
 use super::session::{NO_METADATA_LEADER, PING, Session, denied_subject, fatal, no_inbox};
-use super::streams::StreamId;
+use super::streams::{NO_DOMAIN, StreamId};
 use crate::connector::endpoint::Purpose;
 use crate::connector::receipts::Answer;
 use crate::connector::{Dial, Link, LinkError, Linked, Sink, Writing};
@@ -113,7 +113,11 @@ impl NatsSink {
         }
         // An ordinary subscriber may answer what looks like a request.
         let Ok(Acknowledgement { stream, domain, error, .. }) = serde_json::from_slice(&reply.payload) else { return };
-        let domain = if domain == session.info.domain { Cow::Borrowed("") } else { domain };
+        let domain = match &*domain {
+            own if own == session.info.domain => "",
+            "" if error.is_none() => NO_DOMAIN,
+            other => other,
+        };
         let id = || StreamId { domain: domain.to_string(), name: stream.to_string() };
         let Some(sent) = sent else {
             if awaited.note_late_answer(ticket) {

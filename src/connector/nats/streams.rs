@@ -13,6 +13,9 @@ const VERSION: u8 = 1;
 /// Of the subjects that only their acknowledgements have given away.
 const MAX_SEEN: usize = 10_000;
 
+/// Stands for the domain of a stream that has none, where the relay's own server has one. Nobody can ask there.
+pub(super) const NO_DOMAIN: &str = "*";
+
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(super) struct StreamId {
     /// Empty for that of the server which the relay is connected to.
@@ -33,6 +36,8 @@ struct Stream {
     description: Option<Description>,
     /// Paths that it has acknowledged, and that no description covers.
     seen: BTreeSet<String>,
+    /// The server has had a leaf link while no list knew this stream.
+    may_be_afar: bool,
 }
 
 #[derive(Default)]
@@ -86,6 +91,16 @@ impl Streams {
     /// Whether the stream's own configuration names the path.
     pub(super) fn is_described(&self, id: &StreamId, path: &str) -> bool {
         self.description(id).is_some_and(|stream| stream.filters().any(|filter| filter.matches(path)))
+    }
+
+    pub(super) fn may_be_afar(&self, id: &StreamId) -> bool {
+        self.known.get(id).is_some_and(|stream| stream.may_be_afar)
+    }
+
+    pub(super) fn note_leaf_link(&mut self) {
+        for stream in self.known.values_mut().filter(|stream| stream.description.is_none()) {
+            self.is_unsaved |= !std::mem::replace(&mut stream.may_be_afar, true);
+        }
     }
 
     pub(super) fn index(&self) -> Index<StreamId> {

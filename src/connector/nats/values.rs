@@ -167,6 +167,10 @@ impl ValueStream {
         true
     }
 
+    pub fn is_watching(&self) -> bool {
+        !self.watches.is_empty()
+    }
+
     pub fn unwatch(&mut self, session: &mut Session, pattern: &Pattern) {
         if let Some(id) = self.subscribed.remove(pattern) {
             self.end(session, id);

@@ -171,6 +171,11 @@ impl Session {
         let declaration =
             method!(exchange::Exchange::Declare { exchange: short(name), kind: short("topic"), durable: true });
         let Err(failure) = in_time(dial, self.call(CONTROL, declaration)).await?? else { return Ok(None) };
+        if failure.code == 403 {
+            tracing::warn!(
+                "this user may not ask whether `{name}` is a topic exchange, and no other type would route right"
+            );
+        }
         let current = failure.text.rsplit_once("but current is ").filter(|(start, _)| start.contains("arg 'type'"));
         Ok(current.map(|(_, kind)| kind.trim_matches('\'').into()))
     }
