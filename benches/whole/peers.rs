@@ -62,12 +62,11 @@ impl Bridged {
             DST { users: [{user: u, password: u}], imports: [{stream: {account: SRC, subject: "fx.>"}, prefix: mirror}] }
         }"#;
         let hub = Broker::with(Kind::Nats, accounts).await;
+        // With an inbox, the load would have reply subjects here, which the relay's side is spared.
+        let users = "no_auth_user: a, authorization { users: [{user: a, password: a, permissions: {subscribe: {deny: '_INBOX.>'}}}] }";
         let leaf = async |user: &str| {
-            Broker::with(
-                Kind::Nats,
-                &format!("leafnodes {{ remotes: [{{url: 'nats://{user}:{user}@127.0.0.1:{}'}}] }}", hub.leaf_port),
-            )
-            .await
+            let hub = format!("nats://{user}:{user}@127.0.0.1:{}", hub.leaf_port);
+            Broker::with(Kind::Nats, &format!("{users}\nleafnodes {{ remotes: [{{url: '{hub}'}}] }}")).await
         };
         let (source, target) = (leaf("s").await, leaf("u").await);
         let leaves = async || fetch(http().get(format!("http://127.0.0.1:{}/leafz", hub.http_port))).await.1;

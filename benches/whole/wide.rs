@@ -88,6 +88,8 @@ pub async fn shapes() {
         ("a regular expression", brief(), always(r"*fx/\d+")),
         ("a converter", brief(), plain.clone()),
         ("churning demand", brief(), on_demand("mirror")),
+        ("JetStream on the target, and no stream", long, plain.clone()),
+        ("JetStream on the target, into a stream", long, plain.clone()),
         ("TLS on both links", brief(), plain),
     ];
     for (what, load, application) in cases {
@@ -99,7 +101,11 @@ pub async fn shapes() {
         } else {
             String::new()
         };
-        let (source, target) = (Broker::with(Kind::Nats, &settings).await, Broker::with(Kind::Nats, &settings).await);
+        let source = Broker::with(Kind::Nats, &settings).await;
+        let target = Broker::with(Kind::Nats, if what.starts_with("JetStream") { JETSTREAM } else { &settings }).await;
+        if what.ends_with("into a stream") {
+            target.add_stream(json!({"subjects": ["mirror.>"]})).await;
+        }
         let url = |server: &Broker| if secure { format!("nats+tls://localhost:{}", server.port) } else { server.url() };
         let config = |server: &Broker| {
             if secure { json!({"url": url(server), "tls": tls}) } else { merged(server.config(), server.leaf()) }
