@@ -1,6 +1,5 @@
 //! `forget`: removes what a relay that is being retired has left on the servers.
 
-use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 use futures::future::OptionFuture;
@@ -54,11 +53,10 @@ pub(super) async fn run(options: Options) -> Outcome {
     } else if found > 0 {
         say!("Nothing has been removed. To remove these, with the messages that they hold, add --yes.");
     }
+    if options.service.is_none() {
+        found += name_unplanned(&relays, &plan).await;
+    }
     for relay in &relays {
-        for name in if options.service.is_none() { relay.unplanned(&plan).await } else { BTreeSet::new() } {
-            say!("{}: may have left a session or copies; forget it with a configuration that has it", printable(&name));
-            found += 1;
-        }
         relay.close().await;
     }
     store.close().await;
@@ -84,6 +82,18 @@ fn chosen<'a>(plan: &'a Plan, name: Option<&str>) -> Outcome<Vec<&'a ServicePlan
         )),
         _ => Ok(services),
     }
+}
+
+/// Prints the services and members that have left the configuration. Returns how many there are.
+async fn name_unplanned(relays: &[Traces], plan: &Plan) -> usize {
+    let mut count = 0;
+    for relay in relays {
+        for name in relay.unplanned(plan).await {
+            say!("{}: may have left a session or copies; forget it with a configuration that has it", printable(&name));
+            count += 1;
+        }
+    }
+    count
 }
 
 /// Prints each trace. Returns how many were found, and how many servers could not be asked.

@@ -164,8 +164,10 @@ impl Policy {
 
     /// Where a message goes now that was set aside for its system name, which the mapping had left as it was.
     pub fn readdress(&self, path: &str) -> Option<Arc<Address>> {
-        let landing = self.settings.mapping.apply(path).filter(|_| self.is_reserved(path) && self.is_in_scope(path))?;
-        self.address(landing.into()).ok()
+        if !self.is_reserved(path) || !self.is_in_scope(path) {
+            return None;
+        }
+        self.address(self.settings.mapping.apply(path)?.into()).ok()
     }
 
     pub fn is_in_scope(&self, source: &str) -> bool {

@@ -149,12 +149,13 @@ impl Claim {
         }
         if claims.is_empty() {
             let lack = format!("{} holds no identity for this configuration", plan.data_directory.display());
-            // Copies are marked with the `id` alone, so they could be those of a relay that is running elsewhere.
-            if plan.id.is_some() && plan.cluster.is_none() {
-                return Err(format!("{lack}; use the relay's own data directory, or start and stop it once here"));
-            }
-            if plan.cluster.is_none() {
-                warn!("{lack}, so this host's name and that path stand for it");
+            match (&plan.cluster, &plan.id) {
+                (Some(_), _) => {}
+                // Copies are marked with the `id` alone, so they could be those of a relay that is running elsewhere.
+                (None, Some(_)) => {
+                    return Err(format!("{lack}; use the relay's own data directory, or start and stop it once here"));
+                }
+                (None, None) => warn!("{lack}, so this host's name and that path stand for it"),
             }
             claims.push(Self::new(plan, derive(plan, 0), 0, None));
         }

@@ -2,7 +2,6 @@
 
 use std::task::Context;
 
-use super::census::{self, Census};
 use super::frames::{Delivery, Frame};
 use super::session::{Session, fatal};
 use super::source::event;
@@ -22,7 +21,6 @@ struct StreamSource {
     /// `None` on demand.
     consumer: Option<Consumer>,
     values: Option<ValueStream>,
-    census: Census,
     /// The stream's last message when the connection began, or 0 if it had none.
     last_message: u64,
     /// Requests that need nothing of the server.
@@ -60,20 +58,12 @@ pub(super) async fn open(dial: Dial, reading: Reading) -> Linked<Box<dyn Source>
     let state = &info["state"];
     let last_message = state["last_seq"].as_u64().filter(|_| state["messages"] != 0).unwrap_or(0);
     let (answers, passed_on) = Default::default();
-    let census = Census::new(stream, &info);
-    Ok(Box::new(StreamSource { session, consumer, values, census, last_message, answers, passed_on, acknowledged: 0 }))
+    Ok(Box::new(StreamSource { session, consumer, values, last_message, answers, passed_on, acknowledged: 0 }))
 }
 
 impl StreamSource {
     fn accept(&mut self, delivery: Delivery, events: &mut Vec<SourceEvent>) -> Linked<()> {
         let Self { session, consumer, values, passed_on, .. } = self;
-        if session.reply_token(&delivery) == Some(census::TOKEN) && delivery.reply.is_empty() {
-            self.census.read(&delivery.payload);
-            return Ok(());
-        }
-        if delivery.reply.starts_with(b"$JS.ACK.") {
-            self.census.note_value();
-        }
         let (before, passed) = (events.len(), consumer.as_ref().map_or(u64::MAX, |consumer| consumer.passed));
         if let Some(values) = values
             && values.accept(session, &delivery, passed, events)?
@@ -109,10 +99,8 @@ impl Link for StreamSource {
             if let Some(consumer) = &mut self.consumer {
                 consumer.renew(&mut self.session);
             }
-            self.values.as_mut().map_or(Ok(()), ValueStream::check)?;
-            let is_reading = self.values.as_ref().is_some_and(|values| self.consumer.is_some() || values.is_watching());
-            if is_reading && self.census.tick(&mut self.session) {
-                return Err(LinkError::Down("values have left the stream unannounced; reading them again".into()));
+            if let Some(values) = &mut self.values {
+                values.check(&mut self.session, self.consumer.is_some())?;
             }
         }
         if listening && !self.answers.is_empty() {

@@ -10,6 +10,7 @@ use bytes::Bytes;
 use foldhash::HashMap;
 use serde_json::{Value, json};
 
+use super::census::{self, Census};
 use super::frames::Delivery;
 use super::headers::{MARKER_HEADER, OPERATION_HEADER, TTL_HEADER};
 use super::session::{Session, api_error};
@@ -53,6 +54,7 @@ pub(super) struct ValueStream {
     max_age_millis: u64,
     idle_heartbeat_nanos: u64,
     keeps_history: bool,
+    census: Census,
     average_bytes: u64,
     largest_read: Arc<AtomicU64>,
     /// Each consumer's name is this and its number.
@@ -79,6 +81,7 @@ impl ValueStream {
             max_age_millis: config["max_age"].as_u64().unwrap_or(0) / 1_000_000,
             idle_heartbeat_nanos: (dial.endpoint.heartbeat.as_nanos() as u64).max(100_000_000),
             keeps_history: config["max_msgs_per_subject"] != 1,
+            census: Census::new(stream, info),
             average_bytes: count("bytes") / count("messages").max(1),
             largest_read: dial.largest_read.clone(),
             prefix: format!("topic-relay-{:016x}-", fastrand::u64(..)),
@@ -167,10 +170,6 @@ impl ValueStream {
         true
     }
 
-    pub fn is_watching(&self) -> bool {
-        !self.watches.is_empty()
-    }
-
     pub fn unwatch(&mut self, session: &mut Session, pattern: &Pattern) {
         if let Some(id) = self.subscribed.remove(pattern) {
             self.end(session, id);
@@ -201,13 +200,16 @@ impl ValueStream {
         events.extend(due.map(|(request, _)| SourceEvent::Answered { request, refusal: None }));
     }
 
-    /// Call this at each of the link's heartbeats while it is being read.
-    pub fn check(&mut self) -> Linked<()> {
+    /// Call this at each of the link's heartbeats while it is being read. With `is_read_whole`, a consumer reads it all.
+    pub fn check(&mut self, session: &mut Session, is_read_whole: bool) -> Linked<()> {
         for watch in self.watches.values_mut() {
             watch.silent_heartbeats += 1;
             if watch.silent_heartbeats > SILENT_HEARTBEATS {
                 return Err(LinkError::Down("a consumer of the stream has fallen silent".into()));
             }
+        }
+        if (is_read_whole || !self.watches.is_empty()) && self.census.tick(session) {
+            return Err(LinkError::Down("values have left the stream unannounced; reading them again".into()));
         }
         Ok(())
     }
@@ -224,9 +226,14 @@ impl ValueStream {
             session.publish(&delivery.reply, None, b"", b"");
             return Ok(true);
         }
+        if delivery.reply.starts_with(b"$JS.ACK.") {
+            self.census.note_value();
+        }
         let number = |text: &str| text.parse::<u64>().ok();
         let token = session.reply_token(delivery).filter(|_| delivery.reply.is_empty());
-        if let Some(id) = token.and_then(|token| number(token.strip_prefix('c')?)) {
+        if token == Some(census::TOKEN) {
+            self.census.read(&delivery.payload);
+        } else if let Some(id) = token.and_then(|token| number(token.strip_prefix('c')?)) {
             self.created(session, id, delivery, events)?;
         } else if let Some(id) = token.and_then(|token| number(token.strip_prefix("watch.")?)) {
             self.idle(session, id, delivery, events)?;
