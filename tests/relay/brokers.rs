@@ -120,10 +120,15 @@ async fn a_broker_without_mqtt_5_is_named_as_such() {
 
 /// Three NATS servers with JetStream that know each other.
 pub async fn nats_cluster() -> Vec<Broker> {
+    nats_cluster_of(async |settings| Broker::with(Kind::Nats, settings).await).await
+}
+
+/// `start` is given the settings of each.
+pub async fn nats_cluster_of(start: impl AsyncFn(&str) -> Broker) -> Vec<Broker> {
     let ports = [(); 3].map(|()| free_port());
     let routes = ports.map(|port| format!("nats://127.0.0.1:{port}")).join(", ");
     let settings = ports.map(|port| format!("server_name: n{port}\njetstream {{ store_dir: js }}\ncluster {{ name: c, listen: 127.0.0.1:{port}, routes: [{routes}] }}"));
-    let nodes = futures::future::join_all(settings.iter().map(|settings| Broker::with(Kind::Nats, settings))).await;
+    let nodes = futures::future::join_all(settings.iter().map(|settings| start(settings))).await;
     for node in &nodes {
         let routes = async || fetch(http().get(format!("http://127.0.0.1:{}/routez", node.http_port))).await.1;
         until("the cluster has formed", routes, |routes| routes.matches("remote_id").count() >= 2).await;

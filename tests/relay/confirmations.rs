@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::brokers::nats_cluster;
+use crate::brokers::{nats_cluster, nats_cluster_of};
 use crate::chaos::ask_jetstream;
 use crate::delivery::{drain, pour, target};
 use crate::support::*;
@@ -29,6 +29,29 @@ fn hurried() -> Value {
     merged(always("?fx//"), json!({"retryIntervalMs": 50}))
 }
 
+const MAPPING: &str = r#"mappings { "in.>": "fx.>" }"#;
+
+/// The settings of a server with JetStream, on which the user `relay` may not ask about streams.
+fn restricted_to(inbox: &str) -> String {
+    let rights = format!(r#"permissions: {{publish: ["fx.>"], subscribe: ["{inbox}.>"]}}"#);
+    let users = format!("[{{user: admin, password: p}}, {{user: relay, password: p, {rights}}}]");
+    format!("{JETSTREAM}\nno_auth_user: admin, authorization {{ users: {users} }}")
+}
+
+/// Waits until `edge` has this many subscriptions to `fx` from beyond its leaf link.
+async fn hears_from_hub(edge: &Broker, count: usize) {
+    let heard = async || edge.monitor("leafz?subs=1").await.to_string().matches("fx.").count();
+    until("the link is as it should be", heard, |heard| *heard == count).await;
+}
+
+/// Makes the stream `FX` on a cluster, and returns the place of the node that holds it.
+async fn place_stream(client: &async_nats::Client, nodes: &[Broker]) -> usize {
+    let stream = json!({"name": "FX", "subjects": ["fx.>"]});
+    let create = async || ask_jetstream(client, "$JS.API.STREAM.CREATE.FX".into(), stream.to_string()).await;
+    let made = until("the stream exists", create, |reply| reply["cluster"]["leader"].is_string()).await;
+    nodes.iter().position(|node| node.is_named(&made["cluster"]["leader"])).unwrap()
+}
+
 fn takes_one() -> Value {
     json!({"max_msgs": 1, "discard": "new"})
 }
@@ -36,12 +59,7 @@ fn takes_one() -> Value {
 #[tokio::test]
 async fn a_stream_confirms_for_a_user_who_cannot_list_it_or_has_an_inbox_of_its_own() {
     for (inbox, stated) in [("_INBOX", None), ("_INBOX_relay", None), ("replies.a", Some("replies.a.>"))] {
-        let rights = format!(r#"permissions: {{publish: ["fx.>"], subscribe: ["{inbox}.>"]}}"#);
-        let users = format!(
-            "no_auth_user: admin, authorization {{ users: [{{user: admin, password: p}}, {{user: relay, password: p, {rights}}}] }}"
-        );
-        let (source, server) =
-            (Broker::start(Kind::Nats).await, Broker::with(Kind::Nats, &format!("{JETSTREAM}\n{users}")).await);
+        let (source, server) = (Broker::start(Kind::Nats).await, Broker::with(Kind::Nats, &restricted_to(inbox)).await);
         server.add_stream(takes_one()).await;
         let login = merged(server.config(), json!({"principal": "relay", "password": "p"}));
         let config = |prefix| bridge(source.config(), merged(login.clone(), json!({"inboxPrefix": prefix})), hurried());
@@ -73,7 +91,7 @@ async fn a_stream_that_is_new_confirms_from_its_first_message_and_one_that_is_de
 
 #[tokio::test]
 async fn a_stream_behind_a_subject_mapping_confirms() {
-    let settings = format!("{JETSTREAM}\nmappings {{ \"in.>\": \"fx.>\" }}");
+    let settings = format!("{JETSTREAM}\n{MAPPING}");
     let (source, server) = (Broker::start(Kind::Nats).await, Broker::with(Kind::Nats, &settings).await);
     server.add_stream(takes_one()).await;
     let rules = merged(hurried(), json!({"topicMappingFunction": "in/<path(1)>"}));
@@ -81,11 +99,9 @@ async fn a_stream_behind_a_subject_mapping_confirms() {
     is_held_by_a_full_stream(&relay, &source, &server, 0).await;
 }
 
-/// A server on which the user `relay` may not ask about streams.
+/// A server, and a login that may not ask about its streams.
 async fn secretive() -> (Broker, Value) {
-    let relay = r#"{user: relay, password: p, permissions: {publish: ["fx.>"], subscribe: ["_INBOX.>"]}}"#;
-    let users = format!("no_auth_user: admin, authorization {{ users: [{{user: admin, password: p}}, {relay}] }}");
-    let server = Broker::newer(&format!("{JETSTREAM}\n{users}")).await;
+    let server = Broker::newer(&restricted_to("_INBOX")).await;
     let login = merged(server.config(), json!({"principal": "relay", "password": "p", "heartbeatMs": 500}));
     (server, login)
 }
@@ -150,14 +166,7 @@ async fn a_stream_beyond_a_leaf_link_is_waited_for_even_across_a_restart() {
         hub.add_stream(json!({})).await;
         let (source, edge) =
             (Broker::start(Kind::Mqtt).await, Broker::newer(&format!("{edge_settings}\n{}", hub.as_hub())).await);
-        let is_linked = async |count: u64| {
-            let leaves = async || edge.monitor("leafz?subs=1").await;
-            until("the link is as it should be", leaves, |leaves| {
-                leaves.to_string().matches("fx.").count() as u64 == count
-            })
-            .await;
-        };
-        is_linked(1).await;
+        hears_from_hub(&edge, 1).await;
         let mut relay = Relay::ready(bridge(source.config(), edge.config(), always("?fx//"))).await;
         source.client().await.publish("fx/first", "0").await;
         relay.delivers(1).await;
@@ -166,7 +175,7 @@ async fn a_stream_beyond_a_leaf_link_is_waited_for_even_across_a_restart() {
         source.client().await.publish("fx/first", "0").await;
         relay.delivers(2).await;
         hub.process.take().unwrap().terminate().await;
-        is_linked(0).await;
+        hears_from_hub(&edge, 0).await;
         pour(&source, 1..=10, 0).await;
         relay.is_unready("the stream `FX` does not answer").await;
         relay.stop().await;
@@ -184,17 +193,13 @@ async fn a_stream_on_a_hub_without_a_domain_is_not_taken_for_a_deleted_one() {
         let (source, mut hub) = (Broker::start(Kind::Mqtt).await, Broker::newer(JETSTREAM).await);
         hub.add_stream(json!({})).await;
         let edge = Broker::newer(&format!("{edge_settings}\n{}", hub.as_hub())).await;
-        let is_linked = async |wanted: bool| {
-            let leaves = async || edge.monitor("leafz?subs=1").await.to_string().contains("fx.");
-            until("the link is as it should be", leaves, |is_linked| *is_linked == wanted).await;
-        };
-        is_linked(true).await;
+        hears_from_hub(&edge, 1).await;
         let to = merged(edge.config(), json!({"heartbeatMs": 250}));
         let mut relay = Relay::ready(bridge(source.config(), to, always("?fx//"))).await;
         pour(&source, 1..=3, 0).await;
         relay.delivers(3).await;
         hub.process.take().unwrap().terminate().await;
-        is_linked(false).await;
+        hears_from_hub(&edge, 0).await;
         relay.stop().await;
         relay.launch().await;
         pour(&source, 4..=9, 0).await;
@@ -213,17 +218,9 @@ async fn stays_undelivered(relay: &Relay, before: u64) {
 
 #[tokio::test]
 async fn a_mapped_stream_whose_node_is_down_is_waited_for() {
-    let ports = [(); 3].map(|()| free_port());
-    let routes = ports.map(|port| format!("nats://127.0.0.1:{port}")).join(", ");
-    let cluster =
-        |port| format!("server_name: n{port}\ncluster {{ name: c, listen: 127.0.0.1:{port}, routes: [{routes}] }}");
-    let settings = ports.map(|port| format!("{}\n{JETSTREAM}\nmappings {{ \"in.>\": \"fx.>\" }}", cluster(port)));
-    let mut nodes = futures::future::join_all(settings.iter().map(|settings| Broker::newer(settings))).await;
+    let mut nodes = nats_cluster_of(async |settings| Broker::newer(&format!("{settings}\n{MAPPING}")).await).await;
     let client = async_nats::connect(nodes[0].url()).await.unwrap();
-    let stream = json!({"name": "FX", "subjects": ["fx.>"]});
-    let create = async || ask_jetstream(&client, "$JS.API.STREAM.CREATE.FX".into(), stream.to_string()).await;
-    let made = until("the stream is made", create, |made| made["cluster"]["leader"].is_string()).await;
-    let mut home = nodes.remove(nodes.iter().position(|node| node.is_named(&made["cluster"]["leader"])).unwrap());
+    let mut home = nodes.remove(place_stream(&client, &nodes).await);
     let (source, to) = (Broker::start(Kind::Nats).await, merged(nodes[0].config(), json!({"heartbeatMs": 250})));
     let rules = merged(always("?fx//"), json!({"topicMappingFunction": "in/<path(1)>"}));
     let relay = Relay::ready(bridge(source.config(), to, rules)).await;
@@ -328,12 +325,7 @@ async fn a_stream_whose_node_is_down_is_waited_for_across_a_restart_and_uses_no_
     let (source, mut nodes) = (Broker::start(Kind::Mqtt).await, nats_cluster().await);
     let urls: Vec<_> = nodes.iter().map(Broker::url).collect();
     let client = async_nats::connect(&urls).await.unwrap();
-    let ask = async |what: &str, body: Value| {
-        ask_jetstream(&client, format!("$JS.API.STREAM.{what}"), body.to_string()).await
-    };
-    let create = async || ask("CREATE.FX", json!({"name": "FX", "subjects": ["fx.>"]})).await;
-    let made = until("the stream exists", create, |reply| reply["cluster"]["leader"].is_string()).await;
-    let home = nodes.iter().position(|node| node.is_named(&made["cluster"]["leader"])).unwrap();
+    let home = place_stream(&client, &nodes).await;
     let rules = merged(always("?fx//"), json!({"publicationRetries": 1, "retryIntervalMs": 20}));
     let mut relay = Relay::ready(bridge(source.config(), nodes[(home + 1) % 3].config(), rules)).await;
     pour(&source, 1..=10, 0).await;
@@ -350,7 +342,9 @@ async fn a_stream_whose_node_is_down_is_waited_for_across_a_restart_and_uses_no_
     pour(&source, 21..=30, 0).await;
     nodes[home].launch().await;
     let service = relay.reports("all are confirmed", |service| target(service)["delivered"] == 20).await;
-    let stored = async || ask("INFO.FX", json!({})).await["state"]["messages"].as_u64();
+    let stored = async || {
+        ask_jetstream(&client, "$JS.API.STREAM.INFO.FX".into(), "{}".into()).await["state"]["messages"].as_u64()
+    };
     assert_eq!((until("it answers", stored, Option::is_some).await, &service["setAside"]), (Some(30), &json!(0)));
 }
 

@@ -29,9 +29,13 @@ pub fn damage(folder: &Path, text: &str, change: impl Fn(&mut Vec<u8>, usize)) {
     std::fs::write(path, bytes).unwrap();
 }
 
-fn unpack_format_1(relay: &Relay) {
+/// As [`behind_an_outage`], but the relay is stopped, and its data directory is of format 1.
+async fn stopped_on_format_1(source: &Broker) -> (Relay, Proxy, Client, Broker) {
+    let (mut relay, proxy, client, server) = behind_an_outage(source, json!({}), "").await;
+    relay.stop().await;
     let mut archive = zip::ZipArchive::new(std::io::Cursor::new(include_bytes!("../data/store-format-1.zip"))).unwrap();
     archive.extract(relay.path("topic-relay-data")).unwrap();
+    (relay, proxy, client, server)
 }
 
 fn used(relay: &Relay) -> u64 {
@@ -60,9 +64,7 @@ async fn a_clean_stop_spools_the_rest_and_only_one_relay_opens_the_store() {
 #[tokio::test]
 async fn a_store_of_format_1_opens() {
     let source = Broker::start(Kind::Nats).await;
-    let (mut relay, proxy, mut client, _server) = behind_an_outage(&source, json!({}), "").await;
-    relay.stop().await;
-    unpack_format_1(&relay);
+    let (mut relay, proxy, mut client, _server) = stopped_on_format_1(&source).await;
     let mut config: Value = serde_json::from_slice(&std::fs::read(relay.path("services.json")).unwrap()).unwrap();
     config["services"][0]["config"]["state"] = "PAUSED".into();
     relay.configure(config);
@@ -93,9 +95,7 @@ async fn a_store_of_format_1_opens() {
 #[tokio::test]
 async fn a_damaged_store_of_format_1_gives_up_what_is_whole() {
     let source = Broker::start(Kind::Nats).await;
-    let (mut relay, proxy, mut client, _server) = behind_an_outage(&source, json!({}), "").await;
-    relay.stop().await;
-    unpack_format_1(&relay);
+    let (mut relay, proxy, mut client, _server) = stopped_on_format_1(&source).await;
     damage(&relay.path("topic-relay-data"), "redb", |bytes, _| bytes[..4096].fill(0xAA));
     relay.launch().await;
     relay.logs("is damaged").await;
